@@ -38,8 +38,8 @@ class Recording(record.Recording):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        super().__exit__(kind, error, traceback)
         with collector_paused():
+            super().__exit__(kind, error, traceback)
             self._graph = graph = diagnosed(self.graph)
         if error is not None and _came_from_autograd(graph):
             with contextlib.suppress(Exception):  # nothing may take the place of `error`

@@ -1,39 +1,41 @@
 """An op's arguments, spelled as they were typed."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _LONGEST = 120
+_PLAIN_TYPES = frozenset({int, bool, str, tuple, type(None)})
 
 
 def spell_attributes(arguments: Iterable[tuple[str, Any]]) -> dict[str, str]:
     """Leaves out objects with no plain spelling, whose repr could run code or hold an address."""
-    spelled = {}
-    for name, value in arguments:
-        is_shape = name.endswith("sizes") and type(value) is tuple
-        if (text := _spell_shape(value) if is_shape else _spell(value)) is not None:
-            spelled[name.replace("sym_", "")] = text[:_LONGEST]
-    return spelled
+    spelled = ((name.replace("sym_", ""), _spell(value)) for name, value in arguments)
+    return {name: text[:_LONGEST] for name, text in spelled if text is not None}
+
+
+def spell_arguments(names: tuple[str, ...], values: Sequence[Any]) -> dict[str, str]:
+    """The same for a built-in op. A model repeats a few settings and shapes many times over."""
+    if not names:
+        return {}
+    try:
+        # Not floats: zero and minus zero would share an entry.
+        if _PLAIN_TYPES.issuperset(map(type, values)):
+            return _remembered(names, *values).copy()
+    except TypeError:  # a symbolic size has no hash
+        pass
+    return spell_attributes(zip(names, values, strict=True))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _remembered(names: tuple[str, ...], *values: Any) -> dict[str, str]:
+    return spell_attributes(zip(names, values, strict=True))
 
 
 def geometry_of(view: Any) -> dict[str, str]:
     """Where a view lies in its storage, as the attributes of the node that would rebuild it."""
     place = {"size": view.shape, "stride": view.stride(), "storage_offset": view.storage_offset()}
     return spell_attributes(place.items())
-
-
-def _spell_shape(sizes: tuple[Any, ...]) -> str | None:
-    """Most ops keep a shape, and a model has few different ones."""
-    for size in sizes:
-        if type(size) is not int:
-            return _spell(sizes)
-    return _spell_integers(sizes)
-
-
-@functools.lru_cache(maxsize=1024)
-def _spell_integers(integers: tuple[int, ...]) -> str | None:
-    return _spell(integers)
 
 
 def _spell(value: Any) -> str | None:

@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ..graph import Hook, SavedState, Shape, Summary
@@ -23,7 +24,8 @@ class Layout(NamedTuple):
     device: str | None = None
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     """A saved slot as found on a live node.
 
     `tensor` is the saved tensor, where it can be read with no side effect. `payload` is whatever

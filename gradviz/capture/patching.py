@@ -5,6 +5,8 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_RECORDS_PER_COLLECTION = 20_000
+
 # Wrappers whose context has ended, but which a later wrapper still calls.
 _retired: dict[Callable[..., Any], contextlib.ExitStack] = {}
 
@@ -55,3 +57,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def collector_slowed() -> Iterator[None]:
+    """Records pile up, and would set off far more collections than the program has by itself."""
+    before = gc.get_threshold()
+    slowed = (before[0] and max(before[0], _RECORDS_PER_COLLECTION), *before[1:])
+    gc.set_threshold(*slowed)
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == slowed:  # or else the program has chosen its own
+            gc.set_threshold(*before)

@@ -235,6 +235,7 @@ def unsized_notes(nodes: tuple[Node, ...]) -> Iterator[str]:
     unsized = sum(
         any(saved.state in ("unknown", "live") and saved.nbytes is None for saved in node.saved)
         for node in nodes
+        if node.saved
     )
     if unsized:
         yield f"Saved bytes leave out {words.count(unsized, 'node')} whose buffers cannot be seen."

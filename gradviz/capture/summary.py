@@ -46,6 +46,11 @@ def summarize_statistics(
     return builders.summary(shape, norm, low, high, finite, values, imag)
 
 
+def extremes_of(array: NDArray[Any]) -> tuple[float, float]:
+    """Both are NaN if any element is. `min` and `max` say the same, but are slower to start."""
+    return array.item(array.argmin()), array.item(array.argmax())
+
+
 def summarize_array(array: NDArray[Any]) -> Summary:
     if array.size <= MOST_VALUES:
         return summarize_values(array.shape, array.ravel().tolist())

@@ -1,24 +1,26 @@
 """torch, as capture sees an engine."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from ..graph import Hook
-from .attributes import geometry_of, spell_attributes
-from .engine import CTX_STASH_NOTE, Engine, FlatStorage, Layout, LiveNode, Origin, Slot
+from .attributes import geometry_of, spell_arguments, spell_attributes
+from .engine import CTX_STASH_NOTE, Engine, Layout, LiveNode, Origin, Slot
 from .source import describe_hook
 from .torch_private.hooks import hook_tables, node_hooks
 from .torch_private.nodes import (
+    built_in_slots,
+    custom_slots,
     is_custom,
     output_layouts,
-    saved_attributes,
-    saved_slots,
+    saved_arguments,
     sequence_number,
 )
 from .torch_private.tensors import (
     base_of,
+    is_flagged_as_parameter,
     layout_of,
     storages_of,
     tensors_in,
@@ -32,6 +34,13 @@ _INPUTS_KEY = "gradviz.next_functions"
 
 
 class TorchEngine:
+    base = staticmethod(base_of)
+    flat_storage = staticmethod(flat_storage_of)
+    is_custom = staticmethod(is_custom)
+    layout = staticmethod(layout_of)
+    sequence_number = staticmethod(sequence_number)
+    storages = staticmethod(storages_of)
+
     def is_tensor(self, thing: object) -> bool:
         # Not isinstance(), which would wake lazy proxies among a notebook's variables.
         return issubclass(type(thing), torch.Tensor)
@@ -47,7 +56,8 @@ class TorchEngine:
         return next(module.children(), None) is None and next(module.parameters(), None) is None
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
-        return isinstance(base_of(tensor), torch.nn.Parameter)
+        whole = base_of(tensor)  # isinstance() says the same, but runs Python in a metaclass
+        return issubclass(type(whole), torch.nn.Parameter) or is_flagged_as_parameter(whole)
 
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
@@ -57,24 +67,12 @@ class TorchEngine:
     def reader(self) -> TorchReader:
         return TorchReader()
 
-    def layout(self, tensor: torch.Tensor) -> Layout:
-        return layout_of(tensor)
-
-    def storages(self, tensor: torch.Tensor) -> dict[Hashable, int]:
-        return storages_of(tensor)
-
-    def flat_storage(self, tensor: torch.Tensor) -> FlatStorage:
-        return flat_storage_of(tensor)
-
     def origin(self, tensor: torch.Tensor) -> Origin | None:
         node = tensor.grad_fn
         return None if node is None else (node, tensor.output_nr)
 
     def is_origin_settled(self, tensor: torch.Tensor) -> bool:
         return base_of(tensor) is tensor or not was_written(tensor)
-
-    def base(self, tensor: torch.Tensor) -> torch.Tensor:
-        return base_of(tensor)
 
     def makes_view(self, node: LiveNode, view: torch.Tensor) -> bool:
         is_rebuilt = node.name() == "AsStridedBackward0"
@@ -103,12 +101,6 @@ class TorchEngine:
     def op(self, node: LiveNode) -> str:
         return str(node.name()).removeprefix("torch::autograd::")
 
-    def is_custom(self, node: LiveNode) -> bool:
-        return is_custom(node)
-
-    def sequence_number(self, node: LiveNode) -> int:
-        return sequence_number(node)
-
     def leaf(self, node: LiveNode) -> torch.Tensor | None:
         return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
@@ -122,13 +114,12 @@ class TorchEngine:
     def attributes(self, node: LiveNode) -> dict[str, str]:
         if is_custom(node):
             return spell_attributes(item for item in vars(node).items() if item[0][0] != "_")
-        return spell_attributes(saved_attributes(node))
+        return spell_arguments(*saved_arguments(node))
 
     def saved(self, node: LiveNode) -> list[Slot]:
-        slots = saved_slots(node)
         if is_custom(node):
-            slots += _stashed_on_ctx(node)
-        return slots
+            return custom_slots(node) + _stashed_on_ctx(node)
+        return built_in_slots(node)
 
     def node_hooks(self, node: LiveNode) -> list[Hook]:
         return [describe_hook(site.kind, site.function) for site in node_hooks(node)]

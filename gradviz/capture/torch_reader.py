@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from ..graph import Shape, Summary
-from .summary import CHUNK, MOST_VALUES, summarize_statistics, summarize_values
+from .summary import CHUNK, MOST_VALUES, extremes_of, summarize_statistics, summarize_values
 from .torch_private.tensors import (
-    is_ordinary,
+    elements_of,
     is_plain,
     is_released,
     parts_of,
@@ -65,8 +66,8 @@ class TorchReader:
 
     def read(self, tensor: torch.Tensor) -> Callable[[], Summary]:
         try:
-            if _is_usual(tensor):
-                return _read_usual(tensor)
+            if _is_on_host(tensor) and (summary := _read_usual(tensor)):
+                return summary
             shape = shape_of(tensor)
             if is_released(tensor):
                 return functools.partial(Summary, shape)
@@ -87,25 +88,23 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _is_usual(tensor: torch.Tensor) -> bool:
-    """Most tensors are like this, and need none of the special cases."""
-    return (
-        is_ordinary(tensor)
-        and _is_on_host(tensor)
-        and tensor.dtype in _FULL_FLOATS
-        and 0 < tensor.numel() <= CHUNK
-    )
-
-
-def _read_usual(tensor: torch.Tensor) -> Callable[[], Summary]:
+def _read_usual(tensor: torch.Tensor) -> Callable[[], Summary] | None:
+    """Most tensors need none of the special cases."""
+    if (elements := elements_of(tensor)) is None:
+        return None
     shape = tuple(tensor.shape)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.numel() <= MOST_VALUES:
-        flat = tensor if len(shape) == 1 else tensor.reshape(-1)
-        return functools.partial(summarize_values, shape, flat.tolist())
-    low, high, scale, norm = _quick_statistics(in_memory_order(tensor))
-    return functools.partial(summarize_statistics, shape, low, high, scale * norm)
+    if len(elements) <= MOST_VALUES:
+        return functools.partial(summarize_values, shape, elements.tolist())
+    low, high = extremes_of(elements)
+    if _needs_scaling(low, high):
+        return None
+    norm = math.sqrt(np.vdot(elements, elements))  # `dot` would heed the user's `np.seterr`
+    return functools.partial(summarize_statistics, shape, low, high, norm)
+
+
+def _needs_scaling(low: float, high: float) -> bool:
+    largest = max(-low, high)
+    return 0 < largest < _SAFE_MAGNITUDES[0] or _SAFE_MAGNITUDES[1] < largest < math.inf
 
 
 def _measure(
@@ -186,8 +185,7 @@ def _quick_statistics(chunk: torch.Tensor) -> list[float]:
     """Low, high, scale and norm over scale, for the usual case of floats on the CPU."""
     lowest, highest = torch.aminmax(chunk)
     low, high = lowest.item(), highest.item()
-    largest = max(-low, high)
-    if 0 < largest < _SAFE_MAGNITUDES[0] or _SAFE_MAGNITUDES[1] < largest < math.inf:
+    if _needs_scaling(low, high):
         return _scaled_statistics(chunk).tolist()
     return [low, high, 1.0, torch.linalg.vector_norm(chunk).item()]
 

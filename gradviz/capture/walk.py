@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .engine import Engine, LiveNode
 
@@ -13,7 +13,8 @@ NODE_LIMIT = 1_000_000
 _HARMLESS_DEPTH = 1_000
 
 
-class Visit(NamedTuple):
+@dataclass(slots=True)
+class Visit:
     """A live node and its `next_functions`. Holding these keeps every `id()` unique."""
 
     node: LiveNode
@@ -38,14 +39,11 @@ def walk(
 
     order = []
     for visit in ops:
-        order += [unplaced.pop(id(node)) for node, _ in visit.inputs if id(node) in unplaced]
+        for node, _ in visit.inputs:
+            if id(node) in unplaced:
+                order.append(unplaced.pop(id(node)))
         order.append(visit)
     return order + list(unplaced.values())
-
-
-def reachable(roots: Sequence[LiveNode], engine: Engine) -> list[LiveNode]:
-    """The nodes of `walk`, for when their order does not matter."""
-    return [visit.node for visit in _post_order(roots, engine, None)]
 
 
 def _post_order(
@@ -88,9 +86,10 @@ def _in_sequence(ops: list[Visit], numbers: list[int]) -> list[Visit]:
     if numbers == sorted(numbers):
         return ops
     index = {id(visit.node): at for at, visit in enumerate(ops)}
-    producers = [[index[id(n)] for n, _ in visit.inputs if id(n) in index] for visit in ops]
-    if all(numbers[p] < numbers[at] for at, feeding in enumerate(producers) for p in feeding):
+    edges = [(index.get(id(n)), at) for at, visit in enumerate(ops) for n, _ in visit.inputs]
+    if all(producer is None or numbers[producer] < numbers[at] for producer, at in edges):
         return [ops[at] for at in sorted(range(len(ops)), key=numbers.__getitem__)]
+    producers = [[index[id(n)] for n, _ in visit.inputs if id(n) in index] for visit in ops]
     waiting = Counter(at for feeding in producers for at in feeding)
     ready = [(-number, at) for at, number in enumerate(numbers) if not waiting[at]]
     heapq.heapify(ready)

@@ -7,7 +7,7 @@ residual path counts and the branch beside it does not, and neither do an RNN's 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..graph import Finding, Pass, words
 from . import phrases
@@ -22,7 +22,8 @@ _SATURATING = ("Sigmoid", "Tanh")
 _MOST_PASSES = 8
 
 
-class _Point(NamedTuple):
+@dataclass(slots=True)
+class _Point:
     """The gradient has this `norm` once it has gone through `node`."""
 
     node: int
@@ -41,10 +42,11 @@ def runaway_gradients(survey: Survey) -> Iterator[Finding]:
 
 def _extreme_ways(survey: Survey, run: Pass) -> Iterator[list[_Point]]:
     """The ways to the weights with the smallest and the largest gradient, if those stand out."""
+    leaves = {leaf.id for leaf in survey.leaves}
     arrivals = [
         (norm, step.node)
         for step in run.steps
-        if survey.nodes[step.node].is_leaf and step.received and (gradient := step.received[0])
+        if step.node in leaves and step.received and (gradient := step.received[0])
         if (norm := gradient.norm) and math.isfinite(norm)
     ]
     # A bias can cancel out in a healthy layer, as it does before a normalisation or a softmax.
@@ -72,7 +74,8 @@ def _extreme_ways(survey: Survey, run: Pass) -> Iterator[list[_Point]]:
 
 def _without_loss(survey: Survey, way: list[_Point]) -> list[_Point]:
     """A mean, a small residual or a loss scale changes the norm, and says nothing of the layers."""
-    layers = [at for at, point in enumerate(way) if survey.has_parameter(point.node)]
+    weighted = (at for at, point in enumerate(way) if survey.has_parameter(point.node))
+    layers = list(itertools.islice(weighted, 2))
     return way[max(layers[0] - 1, 0) :] if len(layers) > 1 else way
 
 

@@ -134,6 +134,29 @@ def test_a_model_and_a_hooks_closure_are_not_kept(engine, no_collector):
     assert references[0]() is None and rec.graph.nodes
 
 
+def test_a_recording_leaves_no_cycles_to_collect(no_collector):
+    net, forward = with_dropout()
+    for _ in range(2):  # the first imports modules and fills caches
+        gc.collect()
+        with gradviz.record(net):
+            forward().sum().backward()
+    assert gc.collect() == 0
+
+
+@pytest.mark.parametrize(("before", "inside"), [(123, None), (0, None), (123, 456)])
+def test_the_collector_ends_as_the_program_set_it(before, inside):
+    original = gc.get_threshold()
+    try:
+        gc.set_threshold(before)
+        with gradviz.record():
+            assert bool(gc.get_threshold()[0]) == bool(before)
+            if inside:
+                gc.set_threshold(inside)
+        assert gc.get_threshold() == (inside or before, *original[1:])
+    finally:
+        gc.set_threshold(*original)
+
+
 def test_a_leaf_still_takes_its_gradient_without_a_copy():
     w, addresses = torch.ones(100, requires_grad=True), []
     with gradviz.record():

@@ -165,3 +165,12 @@ def test_each_threads_work_stays_together():
         thread.join()
     graph = gradviz.snapshot(results[torch.sin] + results[torch.cos])
     assert [node.op[:3] for node in graph.nodes] == ["Acc", *["Sin"] * 3, *["Cos"] * 3, "Add"]
+
+
+def test_like_settings_are_spelled_apart_and_share_no_dict():
+    x = torch.ones(2, requires_grad=True)
+    alphas = [1, 1.0, 0.0, -0.0, 1]
+    graph = gradviz.snapshot([x.add(x, alpha=alpha) for alpha in alphas])
+    attributes = [node.attributes for node in graph.nodes[1:]]
+    assert attributes == [{"alpha": repr(alpha)} for alpha in alphas]
+    assert attributes[0] is not attributes[-1]

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from models import only
@@ -65,6 +66,9 @@ SAMPLES = {
     "small complex": lambda: torch.complex(noise(3), noise(3) + 1),
     "large": lambda: noise(50, 50),
     "transposed": lambda: noise(50, 40).t(),
+    "offset": lambda: noise(50, 40)[10:30],
+    "overlapping": lambda: noise(100).unfold(0, 10, 1),
+    "negated": lambda: torch._neg_view(noise(100) + 5),
     "sliced": lambda: noise(50, 40)[::2, 1:],
     "expanded": lambda: noise(1, 40).expand(30, 40),
     "several chunks": lambda: noise(2, CHUNK + 5)[:, 1:],
@@ -96,6 +100,25 @@ def test_one_bad_element_is_seen(bad, size):
     summary = value_of(tensor)
     assert summary.finite is False
     assert math.isnan(summary.norm) == math.isnan(bad)
+
+
+def test_a_small_transpose_lists_its_values_row_by_row():
+    assert value_of(torch.arange(6.0).view(2, 3).t()).values == (0, 3, 1, 4, 2, 5)
+
+
+def test_a_storage_can_still_be_released_and_its_views_are_then_not_read():
+    whole = noise(400)
+    view = whole[100:].requires_grad_()
+    assert gradviz.snapshot(view).nodes[0].outputs[0].value.finite
+    whole.untyped_storage().resize_(0)
+    assert gradviz.snapshot(view).nodes[0].outputs[0].value.finite is None
+
+
+@pytest.mark.parametrize("odd", [1e-30, math.inf, math.nan])
+def test_numpy_may_be_set_to_raise(odd):
+    tensor = torch.tensor([1.0, odd] * 50)
+    with np.errstate(all="raise"):
+        assert value_of(tensor).norm == pytest.approx(tensor.norm().item(), nan_ok=True)
 
 
 def test_a_sparse_gradient_has_its_duplicates_summed():

@@ -11,13 +11,13 @@ from ...graph import Hook
 from ...graph.words import describe_error
 from ..engine import HookSite, LiveNode, Slot, Tensor
 from ..patching import collector_paused
-from ..walk import reachable
 from .drafts import Birth, HookCallDraft, NodeDraft, PassDraft, PassKind, SavedDraft, StepDraft
 from .gradients import GradientReader
 from .hooks import Spy, list_hook, tensor_sites
 from .ranks import notice_pass
 from .recorder import Recorder
 from .results import operands
+from .values import is_nonfinite
 
 
 class Request(NamedTuple):
@@ -93,10 +93,9 @@ class Run:
         self._has_begun = True
         tape.passes_running += 1
         with collector_paused():
-            for node in reachable([node for node, _ in edges], recorder.engine):
-                if (draft := recorder.nodes.find(node)) is not None:
-                    self._nodes[draft] = node
-                    self._watch(node, draft)
+            self._nodes = recorder.nodes.behind(node for node, _ in edges)
+            for draft, node in self._nodes.items():
+                self._watch(node, draft)
         return True
 
     def succeed(self, result: Any) -> None:
@@ -230,8 +229,8 @@ class Run:
         """This is the last moment at which the node has its saved tensors."""
         engine = self._recorder.engine
         for gradient, reading in zip(sent, step.sent, strict=True):
-            if reading is not None and reading.is_nonfinite():
-                if not any(each.is_nonfinite() for each in step.received if each):
+            if is_nonfinite(reading):
+                if not any(map(is_nonfinite, step.received)):
                     slots = zip(engine.saved(self._nodes[step.node]), step.node.saved, strict=False)
                     live = [
                         (slot.tensor, saved.tensor)

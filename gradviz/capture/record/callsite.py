@@ -34,21 +34,26 @@ class CallSites:
         self._home = home
         self._roles: dict[int, _Role] = {}
         self._known_code: list[CodeType] = []  # held so that each id stays unique
-        self._sources: dict[tuple[str, int, int], Source] = {}
+        self._sources: dict[tuple[int, int, int], Source] = {}
         self._targets: dict[tuple[int, int], Targets | None] = {}
 
-    def source(self, fallback: Source | None = None) -> Source | None:
-        """The innermost line of the user's. With none on this stack, that is `fallback`."""
-        frame: FrameType | None = sys._getframe(1)
+    def source(self, fallback: Source | None, frame: FrameType | None = None) -> Source | None:
+        """The innermost line of the user's. With none on this stack, that is `fallback`.
+
+        Starting from a given `frame` spares the climb through gradviz's own.
+        """
+        frame = frame or sys._getframe(1)
         package = layer = None
         while frame is not None:
             role = self._roles.get(id(frame.f_code)) or self._role(frame.f_code)
-            if role == "user" or role == "boundary":
-                break
-            if role == "package":
+            if role in ("plumbing", "relay"):
+                pass
+            elif role == "package":
                 package = package or frame
             elif role == "layer":
                 layer = layer or frame
+            else:
+                break
             frame = frame.f_back
         inner = package or layer
         library = inner and self._line(inner, None)
@@ -58,9 +63,8 @@ class CallSites:
             return fallback
         return Source(fallback.file, fallback.line, fallback.text, library)
 
-    def targets(self) -> Targets:
-        """The user's variables that the result of the call in hand is about to be stored in."""
-        frame: FrameType | None = sys._getframe(1)
+    def targets(self, frame: FrameType | None) -> Targets:
+        """The user's variables that are about to get the result of the call made by `frame`."""
         while frame is not None:
             role = self._roles.get(id(frame.f_code)) or self._role(frame.f_code)
             if role != "relay":
@@ -91,9 +95,10 @@ class CallSites:
 
     def _line(self, frame: FrameType, library: Source | None) -> Source:
         """`library` is one of `_sources`, and so its id stays unique."""
-        key = frame.f_code.co_filename, frame.f_lineno or 0, id(library)
+        key = id(frame.f_code), frame.f_lasti, id(library)  # finding the line's number is slow
         if (source := self._sources.get(key)) is None:
-            source = self._sources[key] = source_at(key[0], key[1], library)
+            source = source_at(frame.f_code.co_filename, frame.f_lineno or 0, library)
+            self._sources[key] = source
         return source
 
     def _role(self, code: CodeType) -> _Role:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..engine import LiveNode, Module, Tensor
 from ..names import Names
-from ..walk import reachable
 from .drafts import NodeDraft
 from .hooks import list_hook, tensor_sites
 from .recorder import Recorder
@@ -35,12 +34,11 @@ def take_last_look(recorder: Recorder, model: Module | None, variables: Mapping[
     _place_named_tensors(recorder, names)
     survivors = _survivors(recorder)
     try:
-        for node in survivors:
-            if (draft := recorder.nodes.find(node)) is not None:
-                recorder.nodes.reread_saved(node, draft)
-                _list_node_hooks(recorder, node, draft)
+        for draft, node in survivors.items():
+            recorder.nodes.reread_saved(node, draft)
+            _list_node_hooks(recorder, node, draft)
     finally:
-        recorder.nodes.untag(survivors)
+        recorder.nodes.untag(survivors.values())
     _learn_bypassed_modules(recorder, names)
     _name_modules(recorder, names)
     _name_tensors(recorder, names)
@@ -69,10 +67,9 @@ def _place_named_tensors(recorder: Recorder, names: Names) -> None:
                 recorder.nodes.place(tensor)
 
 
-def _survivors(recorder: Recorder) -> list[LiveNode]:
+def _survivors(recorder: Recorder) -> dict[NodeDraft, LiveNode]:
     nodes = [_origin_node(recorder, tensor) for tensor, draft in recorder.tensors if draft.node]
-    roots = [node for node in nodes if node is not None and recorder.nodes.find(node)]
-    return reachable(roots, recorder.engine)
+    return recorder.nodes.behind(node for node in nodes if node is not None)
 
 
 def _list_node_hooks(recorder: Recorder, node: LiveNode, draft: NodeDraft) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..engine import Layout, Tensor
+from ..summary import summarize_values
 from .drafts import ConstantDraft, Cut, NodeDraft, TensorDraft
 from .recorder import Recorder
-from .values import number_reading
 
 # Elsewhere a Python number is a setting, such as a dimension, and shows among the attributes.
 _ARITHMETIC = re.compile(
@@ -55,7 +55,7 @@ def _open_arguments(node: NodeDraft) -> list[int]:
 def _constant(recorder: Recorder, operand: Any, argument: int | None) -> ConstantDraft:
     cut = _cut_behind(recorder, operand)
     if not recorder.engine.is_tensor(operand):
-        return ConstantDraft(None, Layout(()), number_reading(operand), cut, argument)
+        return ConstantDraft(None, Layout(()), summarize_values((), [operand]), cut, argument)
     layout = recorder.engine.layout(operand)
     value = recorder.values.read_if_small(operand, layout)
     return ConstantDraft(recorder.tensors.draft(operand), layout, value, cut, argument)

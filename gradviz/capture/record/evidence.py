@@ -10,7 +10,7 @@ from ..source import raising_line
 from .drafts import ModuleDraft, NodeDraft, OperandDraft, TensorDraft
 from .modules import Paths, lineage, unwrapped
 from .tape import Tape
-from .values import Reading
+from .values import Reading, summary_of
 
 
 class Evidence:
@@ -23,7 +23,7 @@ class Evidence:
 
     def operands(self, drafts: Sequence[OperandDraft]) -> tuple[Operand, ...]:
         return tuple(
-            Operand(value.get(), self._paths.name(tensor), self._node_of(tensor), spoiled_at)
+            Operand(summary_of(value), self._paths.name(tensor), self._node_of(tensor), spoiled_at)
             for tensor, value, spoiled_at in drafts
         )
 
@@ -92,5 +92,5 @@ class Evidence:
 
 def count_units(units: int, firing: Reading) -> tuple[int, int]:
     """How many units there are, and how many of them are dead."""
-    count = firing.get().max
+    count = summary_of(firing).max
     return (0, 0) if count is None else (units, units - int(count))

@@ -1,7 +1,10 @@
 """Observes ops and module calls: which nodes they build, from what, and under which name."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
 from ...graph.words import describe_error
 from ..engine import Module, Tensor
@@ -14,7 +17,8 @@ from .results import inspect, inspect_constant
 _HOOK_REGISTRARS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 
 
-class Op(NamedTuple):
+@dataclass(slots=True)
+class Op:
     """A call of the engine, with what was true just before it."""
 
     name: str
@@ -41,7 +45,7 @@ def run_op(
     except Exception as error:
         recorder.safely(_abandon_op, recorder, op, error)
         raise
-    recorder.safely(_end_op, recorder, op, result)
+    recorder.safely(_end_op, recorder, op, result, sys._getframe(1))
     return result
 
 
@@ -60,7 +64,7 @@ def run_lookup(recorder: Recorder, function: Callable[..., Any], args: Sequence[
     __tracebackhide__ = True
     result = function(*args)
     if result is not None and not recorder.tape.is_full:
-        recorder.safely(_name_results, recorder, result, recorder.tape.tick())
+        recorder.safely(_name_results, recorder, result, recorder.tape.tick(), sys._getframe(1))
     return result
 
 
@@ -78,7 +82,7 @@ def run_module(
     try:
         here.module = recorder.safely(_begin_module, recorder, module)
         result = call(*args, **kwargs)
-        recorder.safely(_end_module, recorder, result, first_number, began)
+        recorder.safely(_end_module, recorder, result, first_number, began, sys._getframe(1))
         return result
     finally:
         here.module = caller
@@ -96,15 +100,17 @@ def _begin_module(recorder: Recorder, module: Module) -> ModuleDraft:
     return draft
 
 
-def _end_module(recorder: Recorder, result: Any, first_number: int, began: int) -> None:
+def _end_module(
+    recorder: Recorder, result: Any, first_number: int, began: int, caller: FrameType
+) -> None:
     """The ops of TorchScript and of C++ extensions go unseen, but their nodes are the module's."""
     engine, numbers = recorder.engine, range(first_number, recorder.tap.next_sequence_number())
     for tensor in _tensors_in(recorder, [result]) if numbers and not recorder.tape.is_full else ():
         is_new = recorder.tensors.find(tensor) is None and engine.is_origin_settled(tensor)
         if is_new and (origin := engine.origin(tensor)) is not None:
-            recorder.nodes.adopt(origin[0], recorder.birth(), numbers)
+            recorder.nodes.adopt(origin[0], recorder.birth(caller), numbers)
             recorder.nodes.place(tensor)
-    _name_results(recorder, result, began)
+    _name_results(recorder, result, began, caller)
 
 
 def _begin_op(recorder: Recorder, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Op:
@@ -116,7 +122,7 @@ def _begin_op(recorder: Recorder, name: str, args: Sequence[Any], kwargs: Mappin
     return Op(name, args, kwargs, tensors, versions, tap.next_sequence_number())
 
 
-def _end_op(recorder: Recorder, op: Op, result: Any) -> None:
+def _end_op(recorder: Recorder, op: Op, result: Any, caller: FrameType) -> None:
     began = recorder.tape.tick()
     numbers = range(op.first_number, recorder.tap.next_sequence_number())
     results, written = _tensors_in(recorder, [result]), _written(recorder, op)
@@ -129,14 +135,14 @@ def _end_op(recorder: Recorder, op: Op, result: Any) -> None:
             registrations.notice_tensor_hook(recorder, op.name, op.tensors[0], functions)
     elif op.name == "requires_grad_":
         constants.notice_flag(recorder, op.tensors[0])
-    elif not (numbers and _draft_nodes(recorder, op, results, written, numbers)):
+    elif not (numbers and _draft_nodes(recorder, op, results, written, numbers, caller)):
         fresh = constants.notice_cut(recorder, op.name, op.arguments, op.tensors, results, result)
         if fresh and recorder.tap.current_run() is None and not recorder.sites.is_optimizing():
             inspect_constant(recorder, op.name, fresh, op.tensors)
     if written:
         _log_writes(recorder, op, written)
     if results:
-        _name_results(recorder, result, began)
+        _name_results(recorder, result, began, caller)
 
 
 def _abandon_op(recorder: Recorder, op: Op, error: Exception) -> None:
@@ -179,7 +185,12 @@ def _log_writes(recorder: Recorder, op: Op, written: list[Tensor]) -> None:
 
 
 def _draft_nodes(
-    recorder: Recorder, op: Op, results: list[Tensor], written: list[Tensor], numbers: range
+    recorder: Recorder,
+    op: Op,
+    results: list[Tensor],
+    written: list[Tensor],
+    numbers: range,
+    caller: FrameType,
 ) -> bool:
     engine, nodes = recorder.engine, recorder.nodes
     changed = set(map(id, [*written, *results]))
@@ -193,7 +204,7 @@ def _draft_nodes(
             if (known is None or known.node is None) and engine.is_origin_settled(tensor):
                 nodes.place(tensor)
 
-    birth = recorder.birth()
+    birth = recorder.birth(caller)
     born: list[NodeDraft] = []
     for origin in filter(None, map(engine.origin, outputs)):
         born += nodes.adopt(origin[0], birth, numbers)
@@ -206,8 +217,10 @@ def _draft_nodes(
     return True
 
 
-def _name_results(recorder: Recorder, result: Any, began: int) -> None:
-    targets, unpacks = recorder.sites.targets()
+def _name_results(recorder: Recorder, result: Any, began: int, caller: FrameType) -> None:
+    targets, unpacks = recorder.sites.targets(caller)
+    if not targets:
+        return
     parts = result if unpacks and isinstance(result, tuple | list) else [result]
     if len(parts) != len(targets):
         return

@@ -36,7 +36,7 @@ from .evidence import Evidence, count_units
 from .modules import Paths, unwrapped
 from .order import forward_order
 from .tape import Tape
-from .values import Reading
+from .values import Pending, Reading, summary_of
 
 _NOTHING = (
     "Nothing was recorded: no op in the block had an input that requires grad while gradients "
@@ -109,16 +109,18 @@ class _Freezer:
                 yield from (Root(at, each.slot) for each in node.outputs if each.layout.dtype)
 
     def _memory(self) -> Iterator[MemoryPoint]:
+        ids, point = self.ids, builders.memory_point
         places = {
             step: (in_pass, at)
             for in_pass, each in enumerate(self.tape.passes)
             for at, step in enumerate(each.steps)
         }
         for _, nbytes, node, step in self.tape.samples:
-            if step in places:
-                yield builders.memory_point(nbytes, self.ids[node], *places[step])
-            elif step is None and (node is None or node in self.ids):
-                yield builders.memory_point(nbytes, self.ids.get(node))
+            if step is None:
+                if node is None or node in ids:
+                    yield point(nbytes, ids.get(node))
+            elif place := places.get(step):
+                yield point(nbytes, ids[node], place[0], place[1])
 
     def _node(self, at: int, node: NodeDraft, module: str | None) -> Node:
         birth = node.birth
@@ -126,16 +128,24 @@ class _Freezer:
             module = (self.paths.of_parameter(node.outputs[0]) or "").rpartition(".")[0]
         elif birth.module is not None:
             module = unwrapped(self.paths.of(birth.module))
-        outputs = tuple([self._output(each) for each in node.outputs])
+        outputs, names = [], []
+        cuts: list[Cut] = []
+        for tensor in node.outputs:
+            if name := self.paths.name(tensor):
+                names.append(name)
+            outputs.append(_output(tensor, name))
+            for how, source in tensor.exits:
+                cuts.append(Cut(how, source))
+        units, dead_units = count_units(*node.units) if node.units else (0, 0)
         return builders.node(
             at,
             node.op,
-            ", ".join([output.name for output in outputs if output.name]) or None,
+            ", ".join(names) or None,
             module or None,
             node.outputs[0].made_at if node.is_leaf else birth.source,
             tuple(map(self._saved, node.saved)) if node.saved else (),
-            tuple(node.hooks.values()),
-            outputs,
+            tuple(node.hooks.values()) if node.hooks else (),
+            tuple(outputs),
             node.attributes,
             node.parameter,
             node.custom,
@@ -143,16 +153,11 @@ class _Freezer:
             self.pass_ids.get(birth.built_by),
             birth.recomputed,
             0 if birth is UNSEEN else self.evidence.passes_before(node.born),
-            tuple([Cut(*cut) for each in node.outputs for cut in each.exits]),
+            tuple(cuts),
             self.evidence.operands(node.operands) if node.operands else (),
-            *(count_units(*node.units) if node.units else (0, 0)),
+            units,
+            dead_units,
         )
-
-    def _output(self, tensor: TensorDraft) -> Output:
-        name = self.paths.name(tensor)
-        if name is None and tensor.value is None and tensor.grad is None:
-            return _bare_output(tensor.layout)
-        return builders.output(*tensor.layout, name, _summary(tensor.value), _summary(tensor.grad))
 
     def _saved(self, saved: SavedDraft) -> Saved:
         size = saved.nbytes, saved.charged, saved.storage
@@ -192,6 +197,12 @@ class _Freezer:
         )
 
 
+def _output(tensor: TensorDraft, name: str | None) -> Output:
+    if name is None and tensor.value is None and tensor.grad is None:
+        return _bare_output(tensor.layout)
+    return builders.output(*tensor.layout, name, _summary(tensor.value), _summary(tensor.grad))
+
+
 @functools.lru_cache(maxsize=1024)
 def _bare_output(layout: Layout) -> Output:
     return Output(*layout)
@@ -206,13 +217,15 @@ def _hook_call(call: HookCallDraft) -> HookCall:
 def _as_answer(difference: bool | Reading | None) -> bool | None:
     if not isinstance(difference, Reading):
         return difference
-    flag = difference.get().max
+    flag = summary_of(difference).max
     return None if flag is None else bool(flag)
 
 
 def _summary(reading: Reading | None) -> Summary | None:
-    return None if reading is None else reading.get()
+    return reading.wait() if isinstance(reading, Pending) else reading
 
 
 def _summaries(readings: Gradients) -> tuple[Summary | None, ...]:
-    return tuple([None if reading is None else reading.get() for reading in readings])
+    if Pending in map(type, readings):
+        return tuple(map(_summary, readings))
+    return readings  # type: ignore[return-value]

@@ -1,7 +1,7 @@
 """Drafts live nodes, recognises them later, and notices when they die."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from ...graph.model import LEAF_OP
 from ..engine import Layout, LiveNode, Slot, Tensor
@@ -14,6 +14,7 @@ from .values import Values
 from .writes import Writes
 
 _TAG_KEY = "gradviz.recording"
+_tag_numbers = itertools.count()  # never reused, so an earlier recording's tag matches nothing
 _HARMLESS_DEPTH = 200  # a visited chain that is longer could overflow the stack as it is freed
 
 
@@ -21,10 +22,7 @@ class _Tag:
     """Lives in a node's metadata, and so dies with it. Nodes themselves refuse weak references."""
 
     __slots__ = ("__weakref__", "number")
-    _numbers = itertools.count()  # never reused, so a tag from an earlier recording matches nothing
-
-    def __init__(self) -> None:
-        self.number = next(self._numbers)
+    number: int
 
 
 class Nodes:
@@ -66,6 +64,18 @@ class Nodes:
                 self._op(visit, UNSEEN)
         return born
 
+    def behind(self, roots: Iterable[LiveNode]) -> dict[NodeDraft, LiveNode]:
+        """The drafted nodes that `roots` lead to, each under its draft."""
+        found: dict[NodeDraft, LiveNode] = {}
+        stack = [(self.find(root), root) for root in roots]
+        while stack:
+            draft, node = stack.pop()
+            if draft is not None and draft not in found:
+                found[draft] = node
+                for at, (live, _) in enumerate(node.next_functions):
+                    stack.append((draft.inputs[at][0], live))
+        return found
+
     def place(self, tensor: Tensor) -> TensorDraft:
         """The draft of `tensor` as the output of its node, whose `grad_fn` must be safe to read."""
         origin = self._engine.origin(tensor)
@@ -94,7 +104,7 @@ class Nodes:
                 saved.state, saved.note = slot.state, slot.note
                 self._blame(slot, draft)
 
-    def untag(self, nodes: Sequence[LiveNode]) -> None:
+    def untag(self, nodes: Iterable[LiveNode]) -> None:
         """The tags that go here do not mean that their nodes have died."""
         self._drafts.clear()
         for node in nodes:
@@ -108,6 +118,7 @@ class Nodes:
 
     def _tag(self, node: LiveNode, draft: NodeDraft) -> None:
         tag = self._metadata(node)[_TAG_KEY] = _Tag()
+        tag.number = next(_tag_numbers)
         self._drafts[tag.number] = draft
         self._tape.on_death(tag, self._bury, tag.number)
 

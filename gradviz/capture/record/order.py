@@ -23,6 +23,8 @@ def _by_stretch(ops: list[NodeDraft]) -> list[NodeDraft]:
     stretches: defaultdict[object, deque[NodeDraft]] = defaultdict(deque)
     for node in ops:
         stretches[node.birth.stretch].append(node)
+    if len(stretches) == 1:
+        return ops
     waiting, order = set(ops), []
 
     def take_all_ready(stretch: deque[NodeDraft]) -> None:

@@ -1,6 +1,7 @@
 """One engine's share of a recording: the state that its observers have in common."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 from ...graph import Source
@@ -46,19 +47,19 @@ class Recorder:
     def source(self) -> Source | None:
         return self.sites.source(self.here.started_at)
 
-    def birth(self) -> Birth:
-        """The circumstances of the op that this thread has just run."""
+    def birth(self, caller: FrameType) -> Birth:
+        """The circumstances of the op that this thread has just run for `caller`."""
         module, run = self.here.module, self.tap.current_run()
         if run is None:
-            source = self.source()
+            source = self.sites.source(self.here.started_at, caller)
             if module is not None:
                 module.lines.add(source)
             return Birth(self.here.stretch, source, module)
         running = run.running_node()
         cause = running.birth if running else Birth(None)
         if self.sites.is_recomputing():
-            source = self.sites.source(cause.source)
+            source = self.sites.source(cause.source, caller)
             module = module or enclosing_module_of_line(cause.module, source)
             return Birth(run.draft, source, module, run.draft, recomputed=True)
-        source = self.sites.source(run.draft.source)
+        source = self.sites.source(run.draft.source, caller)
         return Birth(run.draft, source, module or cause.module, run.draft)

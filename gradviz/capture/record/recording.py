@@ -10,7 +10,7 @@ from typing import Any, Self
 from ...graph import Graph
 from ...graph.words import describe_error
 from ..engine import Module, engines_in_use
-from ..patching import collector_paused
+from ..patching import collector_paused, collector_slowed
 from .callsite import CallSites
 from .closing import take_last_look, variables_of
 from .freeze import freeze
@@ -85,6 +85,7 @@ class Session:
             )
         with contextlib.ExitStack() as undo:
             undo.callback(_only_one.release)
+            undo.enter_context(collector_slowed())
             undo.enter_context(threads_followed(self._recorders))
             for recorder in self._recorders:
                 if recorder.engine.is_module(model):

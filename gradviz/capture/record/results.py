@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ..engine import Tensor
 from .drafts import NodeDraft, OperandDraft, TensorDraft
 from .recorder import Recorder
+from .values import is_nonfinite
 
 # These compute nothing, so their result is as finite as their input.
 _COPIES = frozenset({"clone", "contiguous", "detach", "data", "reshape", "flatten"})
@@ -31,7 +32,7 @@ def inspect(
         draft.value = recorder.values.read_extremes(tensor, draft.layout)
     if node.op == "ReluBackward0":
         _count_firing_units(recorder, tensor, node)
-    if draft.value is not None and draft.layout.device == "cpu" and draft.value.is_nonfinite():
+    if draft.layout.device == "cpu" and is_nonfinite(draft.value):
         named = [(each, recorder.tensors.draft(each)) for each in inputs if each is not tensor]
         node.operands = operands(recorder, named, tensor)
         # `2 / x` runs as `x.reciprocal() * 2`, and it is the reciprocal that goes wrong.
@@ -50,10 +51,9 @@ def inspect_constant(
         earlier = (each.spoiled_at for each in map(recorder.tensors.find, inputs) if each)
         spoiled_at = next(filter(None, earlier), None)
         if _is_computed(recorder, name, tensor, inputs):
-            value = recorder.values.read_extremes(tensor, layout)
-            if value is None or not value.is_nonfinite():
+            if not is_nonfinite(recorder.values.read_extremes(tensor, layout)):
                 continue
-            if spoiled_at is None and not any(_is_nonfinite(recorder, each) for each in inputs):
+            if spoiled_at is None and not any(_is_spoiled(recorder, each) for each in inputs):
                 spoiled_at = recorder.source()
         if spoiled_at is not None:
             recorder.tensors.draft(tensor).spoiled_at = spoiled_at
@@ -67,7 +67,7 @@ def operands(
     for tensor, draft in tensors[:_MOST_OPERANDS]:
         if "float" in (recorder.engine.layout(tensor).dtype or ""):
             value = recorder.values.read(tensor)
-            if not value.is_nonfinite():
+            if not is_nonfinite(value):
                 picked = recorder.tap.where_nonfinite(tensor, bad)
                 value = value if picked is None else recorder.values.read(picked)
             found.append(OperandDraft(draft, value, None if draft is None else draft.spoiled_at))
@@ -82,10 +82,9 @@ def _is_computed(recorder: Recorder, name: str, result: Tensor, inputs: Sequence
     return (whole := base(result)) is result or all(base(each) is not whole for each in inputs)
 
 
-def _is_nonfinite(recorder: Recorder, tensor: Tensor) -> bool:
+def _is_spoiled(recorder: Recorder, tensor: Tensor) -> bool:
     layout = recorder.engine.layout(tensor)
-    value = recorder.values.read_extremes(tensor, layout) if layout.device == "cpu" else None
-    return value is not None and value.is_nonfinite()
+    return layout.device == "cpu" and is_nonfinite(recorder.values.read_extremes(tensor, layout))
 
 
 def _count_firing_units(recorder: Recorder, tensor: Tensor, node: NodeDraft) -> None:

@@ -14,7 +14,7 @@ from ..source import is_user_file
 from .closing import variables_of
 from .drafts import PassDraft
 from .recording import Session
-from .values import Reading
+from .values import Reading, is_nonfinite
 
 
 class RollingSession(Session):
@@ -33,7 +33,7 @@ class RollingSession(Session):
             for recorder in self._recorders:
                 recorder.safely(recorder.values.fetch)
             readings = (each for backward in self._step() for each in _outcome(backward))
-            is_spoiled = any(each is not None and each.is_nonfinite() for each in readings)
+            is_spoiled = any(map(is_nonfinite, readings))
             has_raised = any(backward.error for backward in self._step())
             return not (is_spoiled or has_raised or self._tape.is_full)
 

@@ -131,6 +131,8 @@ class Tape:
 
     def close(self) -> None:
         self.is_open = False
+        for watch in self._watched.values():
+            del watch.react  # its owner holds the watch in turn
         self._watched.clear()
         self.deaths.clear()
         self.bystanders.clear()

@@ -280,8 +280,7 @@ class TorchTap:
         self, node: LiveNode, before: Callable[..., None], after: Callable[..., None]
     ) -> tuple[Iterable[Any], Iterable[HookSite]]:
         pre, post = node.register_prehook(before), node.register_hook(after)
-        others = hooks_before("node_pre", pre) + hooks_before("node_post", post)
-        return (pre, post), others
+        return (pre, post), hooks_before(pre, post)
 
 
 for _relay in (

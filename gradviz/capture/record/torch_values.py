@@ -2,13 +2,16 @@
 
 import torch
 
-from ..torch_private.tensors import is_plain, is_released
+from ..summary import extremes_of
+from ..torch_private.tensors import elements_of, is_plain, is_released
 from ..torch_reader import in_memory_order
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def extremes(tensor: torch.Tensor) -> tuple[float, float] | torch.Tensor | None:
+    if (elements := elements_of(tensor)) is not None:
+        return extremes_of(elements)
     if not _is_dense(tensor):
         return None
     low, high = torch.aminmax(in_memory_order(tensor.data))

@@ -19,8 +19,8 @@ def is_inside_backward() -> bool:
 
 def is_being_traced() -> bool:
     """Whether ops run to be compiled, and not for their results."""
-    guards = torch._guards
-    compiling = guards.CompileContext.try_get() or guards.TracingContext.try_get()
+    contexts = vars(torch._guards._TLS)  # their own getters raise and catch an error each time
+    compiling = contexts.get("compile_context") or contexts.get("tracing_context")
     return bool(compiling) or torch._C._is_tracing()
 
 

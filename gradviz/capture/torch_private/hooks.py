@@ -32,13 +32,18 @@ def module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, Callable[..., A
 def node_hooks(node: LiveNode) -> list[HookSite]:
     """torch lists no node's hooks, but the handle of one more hook leads to its neighbours."""
     with node.register_prehook(_do_nothing) as pre, node.register_hook(_do_nothing) as post:
-        return hooks_before("node_pre", pre) + hooks_before("node_post", post)
+        return hooks_before(pre, post)
 
 
-def hooks_before(kind: str, handle: Any) -> list[HookSite]:
-    """The other hooks in the table that `handle` has just been added to."""
-    table: Any = getattr(handle, "hooks_dict_ref", dict)()
-    return [] if len(table) < 2 else list(_node_hooks(kind, table))
+def hooks_before(pre: Any, post: Any) -> list[HookSite]:
+    """The other hooks of the node that has just given out these two handles."""
+    try:
+        early, late = pre.hooks_dict_ref(), post.hooks_dict_ref()
+    except AttributeError:
+        return []
+    if len(early) == len(late) == 1:
+        return []
+    return [*_node_hooks("node_pre", early), *_node_hooks("node_post", late)]
 
 
 def _node_hooks(kind: str, table: Any) -> Iterator[HookSite]:

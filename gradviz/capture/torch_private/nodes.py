@@ -3,8 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -13,54 +13,68 @@ from ..engine import Layout, LiveNode, Slot, stale_note
 from .hooks import closure_of
 from .tensors import UNREADABLE, layout_of, tensors_in, was_written
 
+_UNREAD = object()  # has no spelling
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
 def sequence_number(node: LiveNode) -> int:
-    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else 0
+    try:
+        number: int = node._sequence_nr()
+    except AttributeError:
+        return 0
+    return number
 
 
 def output_layouts(node: LiveNode) -> list[Layout]:
-    return [layout_of(metadata) for metadata in getattr(node, "_input_metadata", ())]
+    return list(map(layout_of, getattr(node, "_input_metadata", ())))
 
 
 def is_custom(node: LiveNode) -> bool:
-    return isinstance(node, BackwardCFunction)
+    return issubclass(type(node), BackwardCFunction)
 
 
-def saved_attributes(node: LiveNode) -> Iterator[tuple[str, Any]]:
-    """The arguments of a built-in op that are not tensors."""
-    for name, member in _saved_members(node.__class__)[1]:
+def saved_arguments(node: LiveNode) -> tuple[tuple[str, ...], list[Any]]:
+    """The names and values of those arguments of a built-in op that are not tensors."""
+    members, values = _members_of(node.__class__), []
+    for member in members.arguments:
         try:
-            yield name, getattr(node, member)
+            values.append(getattr(node, member))
         except UNREADABLE:
-            continue
+            values.append(_UNREAD)
+    return members.argument_names, values
+
+
+class _Members(NamedTuple):
+    """Where a type of node has what it saves. A slot is a name, read raw and unpacked."""
+
+    slots: list[tuple[str, str, str]]
+    argument_names: tuple[str, ...]
+    arguments: list[str]
 
 
 @functools.cache
-def _saved_members(node_type: type) -> tuple[list[tuple[str, str, str]], list[tuple[str, str]]]:
-    """A node type's tensor slots and its other saved arguments: each name, and where it is read."""
+def _members_of(node_type: type) -> _Members:
     members = dir(node_type)
     names = [name.removeprefix("_saved_") for name in members if name.startswith("_saved_")]
     tensors = [name for name in names if f"_raw_saved_{name}" in members]
     # `self` is an op's first argument, and reads best first.
     tensors.sort(key=lambda name: name not in ("self", "input"))
-    return (
-        [(name, f"_raw_saved_{name}", f"_saved_{name}") for name in tensors],
-        [(name, f"_saved_{name}") for name in names if name not in tensors],
-    )
+    others = tuple(name for name in names if name not in tensors)
+    slots = [(name, f"_raw_saved_{name}", f"_saved_{name}") for name in tensors]
+    return _Members(slots, others, [f"_saved_{name}" for name in others])
 
 
-def saved_slots(node: LiveNode) -> list[Slot]:
-    """The raw handles read here dangle once the node changes, so none of them is kept."""
-    if is_custom(node):
-        slots = _list_slots(node, "saved_tensors", "_raw_saved_tensors", "saved_tensors")
-        is_freed = [slot.state for slot in slots] == ["freed"]
-        return [] if is_freed and not _mentions_saving(node._forward_cls) else slots
+def custom_slots(node: LiveNode) -> list[Slot]:
+    slots = _list_slots(node, "saved_tensors", "_raw_saved_tensors", "saved_tensors")
+    is_freed = [slot.state for slot in slots] == ["freed"]
+    return [] if is_freed and not _mentions_saving(node._forward_cls) else slots
+
+
+def built_in_slots(node: LiveNode) -> list[Slot]:
     if type(node).__name__ in ("CopySlices", "CppFunction"):
         return [Slot("hidden", "unknown", note="torch does not expose what this node saves")]
     slots = []
-    for members in _saved_members(node.__class__)[0]:
+    for members in _members_of(node.__class__).slots:
         slots += _list_slots(node, *members)
     return slots
 
@@ -74,14 +88,18 @@ def _mentions_saving(function: type) -> bool:
 
 
 def _list_slots(node: LiveNode, name: str, raw_name: str, unpacked_name: str) -> list[Slot]:
-    """The slots behind one attribute, which holds a single saved tensor or a list of them."""
+    """The slots behind one attribute, which holds a single saved tensor or a list of them.
+
+    The raw handles read here dangle once the node changes, so none of them is kept.
+    """
     unpack = functools.partial(getattr, node, unpacked_name)
     try:
         raw = getattr(node, raw_name)
         if not isinstance(raw, (tuple, list)):
             slot = _slot(name, raw, unpack)
             # A numbered result counts all of the op's results, the node only differentiable ones.
-            return [slot._replace(output=0) if name in ("result", "result0") else slot]
+            slot.output = 0 if name in ("result", "result0") else None
+            return [slot]
         slots = [_slot(f"{name}[{at}]", entry, _unpacker(entry)) for at, entry in enumerate(raw)]
     except UNREADABLE as error:
         return [Slot(name, "freed" if "second time" in str(error) else "unknown")]

@@ -1,11 +1,14 @@
 """What a tensor consists of, and how to look at one with no side effect."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...graph import Shape
 from ..engine import Layout
@@ -14,6 +17,9 @@ from ..summary import MOST_VALUES
 T = TypeVar("T")
 UNREADABLE = (AttributeError, RuntimeError, TypeError)
 _BARE_TYPES = (torch.Tensor, torch.nn.Parameter)
+_MOST_ELEMENTS = 1 << 16  # beyond this, torch's threads are worth their start
+_FLOAT32 = np.dtype(np.float32)
+_Memory = ctypes.c_float * _MOST_ELEMENTS
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -45,14 +51,25 @@ def wait_for_all_streams(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Plain, dense and with its data in place. One quick test for the tensors that most are."""
-    return (
-        type(tensor) in _BARE_TYPES
-        and torch._C._has_storage(tensor)
-        and not tensor.is_nested
-        and tensor.untyped_storage().nbytes() > 0
-    )
+def elements_of(tensor: torch.Tensor) -> NDArray[np.float32] | None:
+    """The memory of a usual tensor as a flat array, to be dropped before the tensor is.
+
+    NumPy reduces a modest array in half of torch's time, but `Tensor.numpy()` would make the
+    storage unresizable for good. The order is row-major where a summary lists the values.
+    """
+    if type(tensor) not in _BARE_TYPES or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return None
+    try:
+        count, address, storage = tensor.numel(), tensor.data_ptr(), tensor.untyped_storage()
+        if not (address and 0 < count <= _MOST_ELEMENTS) or tensor.is_neg() or tensor.is_nested:
+            return None
+        is_one_stretch = tensor.is_contiguous() or _extent(tensor.shape, tensor.stride()) == count
+        if is_one_stretch and 4 * (tensor.storage_offset() + count) <= storage.nbytes():
+            memory: Any = _Memory.from_address(address)
+            return np.frombuffer(memory, _FLOAT32, count)
+    except UNREADABLE:  # sparse, batched or of symbolic size
+        pass
+    return None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -122,11 +139,19 @@ def storages_of(tensor: torch.Tensor) -> dict[Hashable, int]:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+    return tensor if (base := tensor._base) is None else base
+
+
+def is_flagged_as_parameter(tensor: torch.Tensor) -> bool:
+    """A subclass of Tensor that is made a Parameter keeps its class."""
+    return bool(getattr(tensor, "_is_param", False))
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return 0
 
 
 def footprint_of(tensor: torch.Tensor) -> Hashable | None:
