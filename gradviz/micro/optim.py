@@ -50,7 +50,7 @@ class Optimizer:
                     if (grad := param.grad) is not None:
                         if group.get("weight_decay"):
                             grad = grad.add(param, alpha=group["weight_decay"])
-                        param.sub_(self._direction(param, grad, group), alpha=group["lr"])
+                        param.add_(self._direction(param, grad, group), alpha=-group["lr"])
         return loss
 
     def _direction(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> Tensor:

@@ -44,12 +44,11 @@ def run_backward(
         while ready:
             node = heapq.heappop(ready)[-1]
             grads = tuple(inbox.pop(node))
-            if needed is not None and node not in needed:
-                if node in wanted:
-                    captured[node] = _run_tensor_hooks(node, grads)
-                continue
-            if node in wanted:
-                captured[node] = grads  # As in torch: its hooks act only on what flows past it.
+            if needed is not None:
+                if node in wanted:  # As in torch: its hooks act only on what flows past it.
+                    captured[node] = grads if node in needed else _run_tensor_hooks(node, grads)
+                if node not in needed:
+                    continue
             sent = seeds if node is start else _run_node(node, grads, retain_graph)
 
             for index, (receiver, output_nr) in enumerate(node.next_functions):
@@ -63,8 +62,9 @@ def run_backward(
                     # A value used twice gets the sum. Not in place: others may hold that tensor.
                     earlier = slots[output_nr]
                     slots[output_nr] = grad if earlier is None else earlier + grad
-                waiting[receiver] -= 1
-                if waiting[receiver] == 0:
+                if waiting[receiver] > 1:
+                    waiting[receiver] -= 1
+                else:
                     heapq.heappush(ready, (-receiver.sequence_nr, next(arrival), receiver))
     return tuple(captured[node][nr] if node in captured else None for node, nr in targets or ())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, TypeAlias, dataclass_transform
@@ -10,9 +11,9 @@ from typing import Any, ClassVar, Literal, TypeAlias, dataclass_transform
 import numpy as np
 
 from .aliasing import CopySlices, View, check_fits, check_recordable, locate
-from .dtypes import Array
+from .dtypes import Array, DType, Shape
 from .grad_mode import grad_mode
-from .node import EMPTY, OWNER, Grads, Node, SavedTensor
+from .node import EMPTY, OWNER, Grads, Node, Output, SavedTensor
 from .tensor import Tensor, wrap
 
 Slots: TypeAlias = dict[str, Tensor | None]
@@ -89,8 +90,8 @@ class Op(Node):
         return False
 
     def record(self, inputs: tuple[Tensor, ...], result: Tensor) -> None:
-        edges = [x._edge() for x in inputs[: self.differentiable]]
-        self.link(tuple(edges), ((result._array.shape, result._array.dtype),))
+        edges = tuple(map(Tensor._edge, inputs[: self.differentiable]))
+        self.link(edges, _one_output(result._array.shape, result._array.dtype))
         for slot, tensor in self.save(*inputs, result).items():
             self.saved[slot] = (
                 EMPTY if tensor is None else SavedTensor(tensor, 0 if tensor is result else None)
@@ -158,6 +159,12 @@ class Op(Node):
     def attributes(self) -> dict[str, Any]:
         names = [field.name for field in fields(self)]  # type: ignore[arg-type]
         return {name: getattr(self, name) for name in names if not name.startswith("_")}
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_output(shape: Shape, dtype: DType) -> tuple[Output]:
+    """Shared, so that a long graph gives the cycle collector less to scan."""
+    return ((shape, dtype),)
 
 
 def check_tensors(*arguments: object) -> None:
