@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from ..capture.patching import collector_paused
 from ..graph import Graph
 from ..graph.file import dumps
 from ..scene.view import View
@@ -27,7 +28,8 @@ _WRITERS: dict[str, Callable[[Graph, View], str | bytes]] = {
 
 def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> None:
     write = _WRITERS[check_destination(path)]
-    write_whole(path, write(graph, View.from_options(options)))
+    with collector_paused():
+        write_whole(path, write(graph, View.from_options(options)))
 
 
 def check_destination(path: str | os.PathLike[str], suffixes: Collection[str] = _WRITERS) -> str:
