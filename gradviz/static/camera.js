@@ -2,6 +2,8 @@
 
 /** @import { Area } from "./drawing.js" */
 
+import { setTransform } from "./dom.js";
+
 const [LEAST_SCALE, MOST_SCALE] = [0.04, 3];
 const LEGIBLE_SCALE = 0.75;
 const SMALLEST_WHOLE_SCALE = 0.5;
@@ -62,7 +64,7 @@ export class Camera {
     const keep = 60;
     this.x = Math.min(Math.max(this.x + dx, keep - this.content.width * this.scale), clientWidth - keep);
     this.y = Math.min(Math.max(this.y + dy, keep - this.content.height * this.scale), clientHeight - keep);
-    this.layer.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
+    setTransform(this.layer, `translate(${this.x} ${this.y}) scale(${this.scale})`);
   }
 
   /** @param {number} factor */

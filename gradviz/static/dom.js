@@ -48,6 +48,15 @@ export function refill(element, children) {
 }
 
 /**
+ * Even the same transform again would have the browser paint the whole element anew.
+ * @param {SVGElement} element
+ * @param {string} transform
+ */
+export function setTransform(element, transform) {
+  if (element.getAttribute("transform") !== transform) element.setAttribute("transform", transform);
+}
+
+/**
  * @param {string} label what the button does, for the tooltip and for screen readers
  * @param {string} outline a path on a grid of 16 by 16
  * @param {() => unknown} onclick

@@ -3,7 +3,7 @@
 /** @import { Box, Mark, Page, Point, Route } from "./types" */
 /** @import { Placed } from "./place.js" */
 
-import { svg } from "./dom.js";
+import { setTransform, svg } from "./dom.js";
 import { HEADING } from "./place.js";
 
 /** @typedef {{ x: number, y: number, width: number, height: number }} Area */
@@ -74,7 +74,7 @@ export class Drawing {
       const { inner, width, height, ...spot } = spots[at];
       const [id, x, y] = [`${key}.${at}`, left + spot.x - width / 2, top + spot.y];
       const element = (!inner && this.#spareCards.get(id)) || drawBox(box, id, width, height, Boolean(inner));
-      element.setAttribute("transform", `translate(${x} ${y})`);
+      setTransform(element, `translate(${x} ${y})`);
       const shown = { id, box, element, isOpen: Boolean(inner), parent, x, y, width, height };
       this.boxes.push(shown);
       this.#parts.push(element);

@@ -37,7 +37,7 @@ export function paintColors(drawing, color, network, replay) {
 function paintHeat(drawing, heatOf) {
   markCards(drawing, "heated", ({ box, element }) => {
     const heat = heatOf(box);
-    element.style.setProperty("--heat", `${Math.round(8 + 62 * (heat ?? 0))}%`);
+    if (heat !== undefined) element.style.setProperty("--heat", `${Math.round(8 + 62 * heat)}%`);
     return heat !== undefined;
   });
 }

@@ -47,8 +47,7 @@ export function paintPaths(drawing, network, paths, name) {
   markCards(drawing, "faded", ({ box }) => paths.length && !holdsAny({ nodes: box.nodes }, isOnPath));
   for (const { route, element } of drawing.wires) {
     const isLit = paths.some((path) => network?.carries(route, (from, to) => path[from] && path[to]));
-    element.classList.remove("traced", "blamed");
-    element.classList.toggle(name, isLit);
+    for (const style of ["traced", "blamed"]) element.classList.toggle(style, isLit && style === name);
     element.classList.toggle("faded", paths.length > 0 && !isLit);
     // Wires share lanes, and a lit one must lie on top.
     if (isLit) element.parentNode?.append(element);
@@ -86,11 +85,9 @@ export function paintReplay(drawing, network, replay) {
   markCards(drawing, "unbuilt", ({ box }) => replay.milestones(box).built > cursor);
   markCards(drawing, "unreached", ({ box }) => now && replay.milestones(box).reached > cursor);
   markCards(drawing, "holding", ({ box }) => now && replay.milestones(box).freed > cursor);
-  for (const { element } of drawing.boxes) {
-    const verb = element.classList.contains("holding") ? "saves" : "freed";
-    for (const text of element.querySelectorAll("text.freed")) {
-      if (!text.textContent.startsWith(verb)) text.textContent = verb + text.textContent.slice(5);
-    }
+  for (const text of drawing.element.querySelectorAll("text.freed")) {
+    const verb = text.parentElement?.classList.contains("holding") ? "saves" : "freed";
+    if (!text.textContent.startsWith(verb)) text.textContent = verb + text.textContent.slice(5);
   }
   for (const [mark, leaf] of leafChips(drawing)) {
     const reached = replay.reachedAt[leaf];
@@ -117,6 +114,7 @@ export function paintReplay(drawing, network, replay) {
  */
 export async function paintGradientValues(drawing, store, replay) {
   const { cursor, now } = replay;
+  if (!drawing.element.querySelector("text.grad")) return;
   for (const { box, element } of drawing.boxes) {
     const cells = element.querySelectorAll("text.grad");
     if (!cells.length) continue;

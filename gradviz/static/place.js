@@ -6,7 +6,7 @@
 /** @typedef {{ width: number, height: number, ins: number[], outs: number[], inner?: Placed, x: number, y: number }} Spot */
 /** @typedef {{ page: Page, width: number, height: number, spots: Spot[], lines: Point[][] }} Placed */
 /** @typedef {{ upper: number, lower: number, out: number, into: number, pull: number }} Link */
-/** @typedef {[neighbour: number, distance: number, pull: number]} Tie */
+/** @typedef {{ neighbour: Spot, shift: number, pull: number }} Tie */
 
 export const ROOT_KEY = "0";
 export const HEADING = 28;
@@ -76,8 +76,8 @@ function spread(page, spots, links) {
     const inColumn = page.in_one_column && Math.max(upper, lower) < boxes;
     const openEnds = [upper, lower].filter((end) => spots[end].inner).length;
     const offset = openEnds === 2 || (inColumn && openEnds === 0) ? 0 : out - into;
-    above[lower].push([upper, offset, pull]);
-    below[upper].push([lower, -offset, pull]);
+    above[lower].push({ neighbour: spots[upper], shift: offset, pull });
+    below[upper].push({ neighbour: spots[lower], shift: -offset, pull });
   }
   const both = above.map((up, at) => [...up, ...below[at]]);
   for (let sweep = 0; sweep < SWEEPS; sweep += 1) {
@@ -94,31 +94,38 @@ function spread(page, spots, links) {
  * @param {number} boxes
  */
 function settle(row, spots, ties, boxes) {
-  /** @type {{ total: number, weight: number, members: number }[]} */
+  /** @type {{ total: number, weight: number, first: number }[]} */
   const blocks = [];
-  /** @type {number[]} */
-  const offsets = [];
-  for (const [at, vertex] of row.entries()) {
-    let offset = 0;
+  const offsets = [0];
+  for (let at = 0; at < row.length; at += 1) {
+    const vertex = row[at];
     if (at) {
       const left = row[at - 1];
       const gap = [PORT_GAP, LANE_GAP, BOX_GAP][Number(left < boxes) + Number(vertex < boxes)];
-      offset = offsets[at - 1] + (spots[left].width + spots[vertex].width) / 2 + gap;
+      offsets.push(offsets[at - 1] + (spots[left].width + spots[vertex].width) / 2 + gap);
     }
-    offsets.push(offset);
-    let [total, weight, members] = [0.001 * (spots[vertex].x - offset), 0.001, 1];
-    for (const [other, shift, pull] of ties[vertex]) {
-      total += pull * (spots[other].x + shift - offset);
-      weight += pull;
+    const block = { total: 0.001 * (spots[vertex].x - offsets[at]), weight: 0.001, first: at };
+    for (const { neighbour, shift, pull } of ties[vertex]) {
+      block.total += pull * (neighbour.x + shift - offsets[at]);
+      block.weight += pull;
     }
-    for (let last = blocks.at(-1); last && last.total / last.weight > total / weight; last = blocks.at(-1)) {
-      [total, weight, members] = [total + last.total, weight + last.weight, members + last.members];
+    for (
+      let last = blocks.at(-1);
+      last && last.total / last.weight > block.total / block.weight;
+      last = blocks.at(-1)
+    ) {
+      block.total += last.total;
+      block.weight += last.weight;
+      block.first = last.first;
       blocks.pop();
     }
-    blocks.push({ total, weight, members });
+    blocks.push(block);
   }
-  const starts = blocks.flatMap((block) => Array(block.members).fill(block.total / block.weight));
-  for (const [at, vertex] of row.entries()) spots[vertex].x = starts[at] + offsets[at];
+  for (let at = row.length - 1; at >= 0; at -= 1) {
+    const { total, weight, first } = blocks[blocks.length - 1];
+    spots[row[at]].x = total / weight + offsets[at];
+    if (at === first) blocks.pop();
+  }
 }
 
 /**

@@ -15,7 +15,7 @@
 export class Replay {
   /** @type {Moment[]} */
   moments = [];
-  /** @type {{ cursor: number, steps: Int32Array } | undefined} */
+  /** @type {{ upTo: number, steps: Int32Array }} */
   #latest;
   /** @type {WeakMap<Box, Milestones>} */
   #milestones = new WeakMap();
@@ -29,6 +29,7 @@ export class Replay {
     this.#merge(memory);
     /** One past the last moment is the state that the recording ended in. */
     this.cursor = this.moments.length;
+    this.#latest = { upTo: -1, steps: new Int32Array(nodeCount).fill(-1) };
     this.builtAt = new Int32Array(nodeCount).fill(-1);
     this.reachedAt = new Int32Array(nodeCount).fill(-1);
     this.freedAt = new Int32Array(nodeCount).fill(-1);
@@ -85,13 +86,13 @@ export class Replay {
 
   /** For each node, the moment of its latest step so far, or -1. */
   latestSteps() {
-    if (this.#latest?.cursor === this.cursor) return this.#latest.steps;
-    const steps = new Int32Array(this.builtAt.length).fill(-1);
     const last = Math.min(this.cursor, this.moments.length - 1);
-    for (let at = 0; at <= last; at += 1) {
+    if (last < this.#latest.upTo) this.#latest = { upTo: -1, steps: this.#latest.steps.fill(-1) };
+    const { upTo, steps } = this.#latest;
+    for (let at = upTo + 1; at <= last; at += 1) {
       if (this.moments[at].pass !== undefined) steps[this.moments[at].node] = at;
     }
-    this.#latest = { cursor: this.cursor, steps };
+    this.#latest.upTo = last;
     return steps;
   }
 

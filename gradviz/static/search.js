@@ -38,6 +38,11 @@ export class Search {
     const found = this.matches.length ? `${formatCount(this.matches.length)} found` : "none";
     this.#count.textContent = this.input.value.trim() && found;
     paintMatches(this.viewer.drawing, this.matches);
+
+    // Unpack the first match while the reader reaches for Enter.
+    const { store } = this.viewer;
+    const [first] = this.matches;
+    if (store.isWhole && first !== undefined) await Promise.all([store.groupsAround(first), store.node(first)]);
   }
 
   /** @param {1 | -1} direction */

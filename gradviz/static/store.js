@@ -2,6 +2,9 @@
 
 /** @import { Figure, GraphNode, Pack, Page, Step } from "./types" */
 
+import { boxHolding } from "./drawing.js";
+import { ROOT_KEY } from "./place.js";
+
 /** @typedef {(name: string) => Promise<Pack>} FetchPart */
 
 export class Store {
@@ -18,6 +21,8 @@ export class Store {
     this.figure = figure;
     this.fetchPart = fetchPart;
     this.packOf = new Map(figure.packs.flatMap((pack) => pack.names.map((name) => [name, pack])));
+    /** Whether every part is here, so that none needs the kernel. */
+    this.isWhole = this.packOf.has("index");
   }
 
   /**
@@ -44,6 +49,19 @@ export class Store {
     const page = await this.part(`page:${key}`);
     this.pages.set(key, page);
     return page;
+  }
+
+  /**
+   * The keys of the groups that hold a node, outermost first. Their pages have arrived by then.
+   * @param {number} node
+   */
+  async groupsAround(node) {
+    const keys = [];
+    for (let key = ROOT_KEY; ; keys.push(key)) {
+      const page = await this.page(key);
+      key = page.boxes[boxHolding(page, node)]?.key ?? "";
+      if (!key) return keys;
+    }
   }
 
   /**
@@ -76,8 +94,10 @@ export class Store {
 /** @param {Pack} pack */
 function unpack(pack) {
   const letters = atob(pack.data);
-  const bytes = new Uint8Array(letters.length).map((_, at) => letters.charCodeAt(at));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < bytes.length; at += 1) bytes[at] = letters.charCodeAt(at);
+  // A Blob's stream would be shorter to write, but goes by way of another process.
+  const stream = new Response(bytes).body?.pipeThrough(new DecompressionStream("deflate"));
   return new Response(stream).json();
 }
 

@@ -6,7 +6,7 @@
 
 import { Camera, MARGIN } from "./camera.js";
 import { html, refill, svg } from "./dom.js";
-import { boxHolding, Drawing } from "./drawing.js";
+import { Drawing } from "./drawing.js";
 import { findingsList } from "./findings.js";
 import { frameSheets } from "./frame.js";
 import { paintColors } from "./heat.js";
@@ -116,7 +116,7 @@ export class Viewer {
     this.#repaint();
     this.element.dataset.ready = "";
     // Have the index ready for the first search, unless that would mean asking the kernel.
-    if (this.store.packOf.has("index")) await this.loadNetwork();
+    if (this.store.isWhole) await this.loadNetwork();
   }
 
   stop() {
@@ -188,15 +188,7 @@ export class Viewer {
   /** @param {number[]} nodes the groups around each of them are opened */
   async uncover(nodes) {
     const before = this.opened.size;
-    for (const node of nodes) {
-      /** @type {string | undefined} */
-      let key = ROOT_KEY;
-      while (key) {
-        const page = await this.store.page(key);
-        if (key !== ROOT_KEY) this.opened.add(key);
-        key = page.boxes[boxHolding(page, node)]?.key;
-      }
-    }
+    for (const node of nodes) for (const key of await this.store.groupsAround(node)) this.opened.add(key);
     if (this.opened.size === before) return;
     this.#redraw();
     this.camera.settle();
