@@ -14,6 +14,7 @@ from typing import Any, Literal
 Decoder = Callable[[Any], Any]
 
 _PLAIN = (str, int, bool)
+_NUMBERS = frozenset((int, float))
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _JSON_NAMES = {
     bool: "true or false",
@@ -44,6 +45,8 @@ def encode(value: Any) -> Any:
             return value
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, (tuple, list)):
+        if _NUMBERS.issuperset(map(type, value)) and math.isfinite(sum(value)):
+            return list(value)  # most of a graph is shapes and values
         return [encode(item) for item in value]
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}

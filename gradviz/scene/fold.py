@@ -120,9 +120,9 @@ class Folder:
         return items if is_one_cell and len(items) <= 4 * _MOST_FLAT else folded
 
     def _fold_repeats(self, items: list[Item], group: Group) -> list[Item]:
-        if len(items) <= _MOST_LISTED:
-            return items
         is_crowded = len(items) > self._room_in(group)
+        if len(items) <= _MOST_LISTED or not (is_crowded or any(map(_is_numbered_module, items))):
+            return items
 
         def is_worthwhile(repeat: Repeat) -> bool:
             members = items[repeat.start : repeat.stop]
