@@ -9,12 +9,20 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..graph import Edge, words
 
 # Ops that a layer runs around its real work.
 _RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Expand", "ToCopy"}
 _FURTHEST = 48  # how many ops a module may reach beyond those that use its parameters
+
+
+class Use(NamedTuple):
+    """An op's id, and all the dotted names of a parameter that it uses."""
+
+    node: int
+    names: tuple[str, ...]
 
 
 @dataclass
@@ -33,15 +41,22 @@ def infer_modules(
     edges: Sequence[Edge],
     parameters: Mapping[int, Sequence[str]],
     stateless: Mapping[str, str | None],
+    frozen: Sequence[Use] = (),
 ) -> dict[int, str]:
     """The module path of each op that can be placed.
 
     `ops` has the names of the nodes that are not leaves, in forward order. `parameters` has the
     dotted names of the named leaves. `stateless` lists every module in order of definition, with
-    its class name if it has neither parameters nor children.
+    its class name if it has neither parameters nor children. A frozen parameter has no node, so
+    `frozen` has the ops that saved one.
     """
     flow = _Flow(ops, edges)
-    root = _calls_around(_anchors(flow, edges, parameters), len(ops))
+    trained = [
+        Use(edge.consumer, tuple(names))
+        for edge in edges
+        if (names := parameters.get(edge.producer))
+    ]
+    root = _calls_around(_anchors(flow, [*trained, *_without_unseen_names(frozen)]), len(ops))
     _widen(root.inner, flow, 0, len(ops))
     paths: list[str] = [""] * len(ops)
     stack = list(root.inner)
@@ -69,23 +84,24 @@ class _Flow:
                 self.last_use[producer] = max(self.last_use[producer], consumer)
 
 
-def _anchors(
-    flow: _Flow, edges: Sequence[Edge], parameters: Mapping[int, Sequence[str]]
-) -> list[tuple[int, tuple[str, ...], str | None]]:
+def _without_unseen_names(frozen: Sequence[Use]) -> list[Use]:
+    """The first uses of a frozen, tied weight come before the graph begins, as an embedding's."""
+    total = Counter(use.names for use in frozen)
+    return [Use(node, names[-total[names] :]) for node, names in frozen]
+
+
+def _anchors(flow: _Flow, uses: list[Use]) -> list[tuple[int, tuple[str, ...], str | None]]:
     """Position, module and parameter of the ops that use one, or use what was prepared of one."""
-    uses = [edge for edge in edges if parameters.get(edge.producer)]
-    total, so_far = Counter(edge.producer for edge in uses), Counter[int]()
+    total, so_far = Counter(use.names for use in uses), Counter[tuple[str, ...]]()
     anchors: dict[int, tuple[tuple[str, ...], str | None]] = {}
-    for edge in sorted(uses, key=lambda edge: edge.consumer):
-        names = parameters[edge.producer]
+    for node, names in sorted(uses, key=lambda use: use.node):
         # A tied weight goes by each of its names in turn. An encoder and a decoder that share an
         # embedding give it one more name, the first, under which nothing calls it.
-        if 1 < total[edge.producer] == len(names) - 1:
-            names = names[1:]
-        turn = so_far[edge.producer] % len(names) if total[edge.producer] % len(names) == 0 else 0
-        so_far[edge.producer] += 1
-        if module := tuple(names[turn].split(".")[:-1]):
-            anchors.setdefault(flow.position[edge.consumer], (module, names[turn]))
+        called = names[1:] if 1 < total[names] == len(names) - 1 else names
+        name = called[so_far[names] % len(called) if total[names] % len(called) == 0 else 0]
+        so_far[names] += 1
+        if module := tuple(name.split(".")[:-1]):
+            anchors.setdefault(flow.position[node], (module, name))
     for at, inputs in enumerate(flow.inputs):
         for source in inputs:
             if source in anchors and _only_prepares(flow, source, anchors[source][0]):

@@ -10,7 +10,7 @@ from ..graph.model import LEAF_OP
 from . import builders
 from .engine import Engine, Layout, Module, Slot, Tensor
 from .ledger import Ledger
-from .modules import infer_modules
+from .modules import Use, infer_modules
 from .names import Names
 from .outputs import Found, find_tensors, no_graph_message
 from .patching import collector_paused
@@ -176,9 +176,25 @@ class _Snapshot:
             for path, module in self.names.modules.items()
         }
         named_ops = {at: op for at, op in enumerate(ops) if at not in self.leaves}
-        modules = infer_modules(named_ops, self.edges, parameters, stateless)
+        modules = infer_modules(named_ops, self.edges, parameters, stateless, self._frozen_uses())
         owners = {at: paths[0].rpartition(".")[0] for at, paths in parameters.items() if paths}
         return modules | {at: owner for at, owner in owners.items() if owner}
+
+    def _frozen_uses(self) -> list[Use]:
+        """Found by storage, since an op often saves a view, such as a weight's transpose."""
+        owners = defaultdict(list)
+        for tensor, _, paths in self.names:
+            if paths and not tensor.requires_grad and self.engine.is_parameter(tensor):
+                for storage in self.engine.storages(tensor):
+                    owners[storage].append(tuple(paths))
+        return [
+            Use(at, owners[storage][0])
+            for at, slots in enumerate(self.slots if owners else ())
+            for slot in slots
+            if slot.tensor is not None
+            for storage in self.engine.storages(slot.tensor)
+            if len(owners.get(storage, ())) == 1  # a flat buffer does not tell whose it is
+        ]
 
     def _node(self, at: int, op: str, module: str | None) -> Node:
         engine, live = self.engine, self.visits[at].node

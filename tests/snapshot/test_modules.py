@@ -1,3 +1,5 @@
+import re
+
 import torch
 from models import encoder, gpt2, lenet, resnet50, snapshot_of
 from torch import nn
@@ -59,6 +61,28 @@ def test_inference_never_names_a_module_that_an_op_ran_outside_of():
             if guess and not f"{truth}.".startswith(f"{guess.removesuffix('.out_proj')}.")
         ]
         assert wrong == []
+
+
+def test_frozen_parameters_place_their_ops_too():
+    _, net = gpt2()
+    net.requires_grad_(False).transformer.wpe.requires_grad_()
+    with gradviz.record(net) as rec:
+        loss = net(torch.randint(100, (2, 16))).logits.sum()
+
+    def layers(graph):
+        return [(op, module) for op, module in placed(graph) if re.match("Addmm|Mm|Native", op)]
+
+    inferred = layers(gradviz.snapshot(loss, model=net))
+    assert inferred == layers(rec.graph)
+    assert inferred[-1] == ("MmBackward0", "lm_head")  # its weight's first name is wte's
+
+
+def test_frozen_parameters_in_one_buffer_are_not_told_apart():
+    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    for layer, weight in zip(net, torch.ones(2, 2, 2), strict=True):
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    graph = gradviz.snapshot(net(torch.ones(1, 2, requires_grad=True)), model=net)
+    assert placed(graph) == [("MmBackward0", None)] * 2
 
 
 def test_a_norm_that_adds_one_to_its_weight_keeps_all_its_ops():
