@@ -104,7 +104,30 @@ class Folder:
             return any(body) and repeat.period * repeat.times > 2 * _MOST_FLAT
 
         signatures = list(zip(map(self._signature, items), chips, strict=True))
-        return self._wrap_repeats(items, signatures, is_loop, group, "step")
+        folded: list[Item] = []
+        for item in self._wrap_repeats(items, signatures, is_loop, group, "step"):
+            if isinstance(item, Group) and (extra := self._odd_first_step(item, folded)):
+                del folded[-extra:]
+                item.start -= extra
+                item.seams = [item.start, *item.seams]
+            folded.append(item)
+        return folded
+
+    def _odd_first_step(self, loop: Group, before: list[Item]) -> int:
+        """How many ops ahead of a module's loop are one more step. Autocast adds casts to that."""
+        period, depth = loop.seams[1] - loop.start, len(loop.path)
+        inside = itertools.takewhile(
+            lambda item: isinstance(item, int) and self._path(item)[:depth] == loop.path,
+            reversed(before),
+        )
+        count = sum(1 for _ in inside)
+        if not depth or not period <= 2 * count <= 4 * period:
+            return 0
+        first, second = (
+            set().union(*self.flow.chips[start:stop])
+            for start, stop in itertools.pairwise([loop.start - count, *loop.seams[:2]])
+        )
+        return count if first >= second else 0
 
     def _fold_modules(self, items: list[Item], group: Group) -> list[Item]:
         depth = len(group.path)

@@ -100,6 +100,8 @@ class Labeller:
         label = Label("repeat" if times > 1 else "group", group.title, words.count(len(ops), "op"))
         if times > 1 and not group.first:  # the title of a later bundle gives its range
             label.aside = f"× {times:,}"
+        elif times == 1 and (members := self._length_as_list(group)) > 1:
+            label.detail = f"{words.count(members, 'module')}, {label.detail}"
         if leaves:
             noun = "parameter" if all(self.nodes[leaf].parameter for leaf in leaves) else "tensor"
             label.chips.append(Chip(words.count(len(leaves), noun), "leaf"))
@@ -109,7 +111,7 @@ class Labeller:
             state = "freed" if states["freed"] and not states["live"] + states["packed"] else "live"
             label.chips.append(Chip(f"{_SAVED_VERBS[state]} {words.size(charged)}", state))
         elif states["freed"]:
-            label.chips.append(Chip(f"freed {states['freed']:,}", "freed"))
+            label.chips.append(Chip(f"freed {words.count(states['freed'], 'tensor')}", "freed"))
         if states["packed"]:
             label.chips.append(Chip(f"packed {states['packed']:,}", "packed"))
         if hooks := sum(len(node.hooks) for node in inside):
@@ -134,6 +136,12 @@ class Labeller:
             Chip(" ".join(filter(None, [name, words.shape(output.shape), *unusual])), style),
             *(Chip(badge, "hook") for badge in badges[:_MOST_CHIPS]),
         ]
+
+    def _length_as_list(self, group: Group) -> int:
+        """How many numbered modules a module has, if it has no others."""
+        depth, paths = len(group.path), set(self.flow.paths[group.start : group.stop])
+        members = {path[depth] for path in paths if len(path) > depth}
+        return len(members) if group.kind == "module" and all(map(str.isdigit, members)) else 0
 
     def _style(self, node: Node) -> str:
         if node.id in self.failed or node.id in self.blamed:
@@ -202,7 +210,8 @@ def _constant_chips(node: Node, in_full: bool) -> Iterator[Chip]:
     for constant in node.constants[:_MOST_CHIPS]:
         scalar = _scalar(constant.value)
         if constant.cut or not scalar or (in_full and scalar not in shown):
-            name, rows = constant.name or "constant", _as_rows(constant.value)
+            name = (constant.name or "constant").removeprefix(f"{node.module}.")
+            rows = _as_rows(constant.value)
             parts = [f"{name}, shape {words.shape(constant.shape)}"]
             if scalar or (len(rows) == 1 and len(rows[0]) <= 3):
                 parts = [f"{name}={scalar or '[' + ' '.join(rows[0]) + ']'}"]

@@ -73,7 +73,13 @@ def _true_runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
 def _aligned(start: int, stop: int, period: int, widths: Sequence[int]) -> Repeat:
     """Judged at the seam between two bodies, since the first body may have fewer inputs.
 
-    A narrower seam is worth the loss of one body.
+    A narrower seam is worth the loss of one body. Of equals, the last is taken, since it is the
+    start of a loop that tends to be irregular.
     """
-    shift = min(range(period), key=lambda shift: widths[start + period + shift])
+
+    def cost(shift: int) -> tuple[int, int, int]:
+        times, left_over = divmod(stop - start - shift, period)
+        return widths[start + period + shift], -times, left_over
+
+    shift = min(range(period), key=cost)
     return Repeat(start + shift, period, (stop - start - shift) // period)

@@ -65,6 +65,7 @@ def _first_screen(scene: Scene) -> list[str]:
     visible = list(scene.page(ROOT).boxes)
     candidates = [box for box in visible if box.key]
     has_opened_a_repeat = False
+    forward_nodes = sum(not node.recomputed for node in scene.graph.nodes)
     while candidates:
         # Groups of one size are usually twins, and open all together or not at all.
         size = max(map(_size, candidates))
@@ -81,7 +82,7 @@ def _first_screen(scene: Scene) -> list[str]:
         is_list = any(
             (child.module or "")[-1:].isdigit() and "." in child.title for child in children
         )
-        is_the_model = 4 * size > 3 * len(scene.graph.nodes) and not is_repeat
+        is_the_model = 4 * size > 3 * forward_nodes and not is_repeat
         is_the_model &= not is_list or len(visible) < _TOO_FEW_BOXES
         trial = place(scene.page, [*opened, *keys])
         if not is_the_model and (trial.width > _SCREEN[0] or trial.height > _SCREEN[1]):

@@ -14,6 +14,7 @@ from models import (
 from torch import nn
 
 import gradviz
+from gradviz.scene.marks import Text
 from gradviz.scene.page import ROOT, Scene
 from gradviz.scene.place import place
 from gradviz.scene.repeats import Repeat, find_repeats
@@ -50,6 +51,10 @@ def test_a_repeat_is_cut_at_its_narrowest_seam():
     assert find_repeats("abcabcabcabc", widths, lambda _: True) == [Repeat(1, 3, 3)]
 
 
+def test_of_equally_narrow_seams_a_repeat_takes_those_that_reach_its_end():
+    assert find_repeats("xcabcabcabc", [1] * 12, lambda _: True) == [Repeat(2, 3, 3)]
+
+
 def test_a_small_graph_is_not_folded():
     assert len(cards(first_graph())) == 5
 
@@ -76,6 +81,45 @@ def test_an_unrolled_cell_is_one_body_many_times():
     graph = gradviz.snapshot(state.sum(), names=dict(cell.named_parameters()))
     loop, total = Scene(graph).page(ROOT).boxes
     assert (loop.times, total.title) == (400, "SumBackward0")
+
+
+def test_a_shared_layer_is_one_loop_also_when_only_its_first_call_casts_the_weights():
+    net = nn.ModuleDict({"layer": nn.TransformerEncoderLayer(8, 2, 8), "head": nn.Linear(8, 2)})
+    with gradviz.record(net) as rec, torch.autocast("cpu", torch.bfloat16):
+        h = torch.ones(3, 2, 8, requires_grad=True)
+        for _ in range(4):
+            h = net["layer"](h)
+        net["head"](h).sum().backward()
+    (loop,) = [box for box in cards(rec.graph) if box.times > 1]
+    called = [node.id for node in rec.graph.nodes if (node.module or "").startswith("layer")]
+    assert (loop.title, loop.nodes[1]) == ("layer × 4", called[-1] + 1)
+    assert loop.nodes[0] <= called[0]
+
+
+def test_a_checkpointed_model_opens_like_a_plain_one():
+    _, net = gpt2()
+    net.gradient_checkpointing_enable({"use_reentrant": False})
+    with gradviz.record(net) as rec:
+        net(tokens := torch.randint(100, (2, 16)), labels=tokens).loss.backward()
+    assert {"h × 4", "recomputed in pass 1: transformer.h × 4"} <= set(titles(rec.graph))
+
+
+def words_on(box):
+    return [mark.text for mark in box.card.marks if isinstance(mark, Text)]
+
+
+def test_a_list_of_unlike_layers_says_how_many_it_has():
+    stages = [box for box in cards(snapshot_of(resnet50)) if box.title.startswith("stages.")]
+    counts = [words_on(box)[2].partition(",")[0] for box in stages]
+    assert counts == ["3 modules", "4 modules", "6 modules", "3 modules"]
+
+
+def test_a_frozen_parameter_goes_by_its_name_within_the_module():
+    net = nn.ModuleDict({"norm": nn.LayerNorm(5).requires_grad_(False)})
+    with gradviz.record(net) as rec:
+        net["norm"](torch.ones(5, requires_grad=True)).sum().backward()
+    (norm,) = [box for box in cards(rec.graph) if "LayerNorm" in box.title]
+    assert {"weight, shape 5", "bias, shape 5"} <= set(words_on(norm))
 
 
 def test_an_input_keeps_its_card_outside_the_module_that_uses_it():
