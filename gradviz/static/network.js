@@ -87,6 +87,6 @@ export class Network {
  * @param {number} node
  * @param {IdRange} range
  */
-export function isWithin(node, [low, high]) {
+function isWithin(node, [low, high]) {
   return low <= node && node < high;
 }

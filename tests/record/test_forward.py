@@ -154,6 +154,15 @@ def test_a_model_that_ran_before_the_block_still_has_modules(engine):
     assert runs(node.module for node in ops(rec.graph) if node.module) == ["first", "second"]
 
 
+def test_a_tied_weight_that_was_used_before_the_block_is_in_each_of_its_modules(engine):
+    net = engine.nn.Sequential(*(engine.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    net[1].weight = net[0].weight
+    loss = net(engine.ones(4, 2)).sum()
+    with gradviz.record(net) as rec:
+        loss.backward()
+    assert [node.module for node in ops(rec.graph) if node.op == "MmBackward0"] == ["0", "1"]
+
+
 def test_a_custom_function_is_one_node_even_through_an_old_alias(engine):
     class Square(engine.autograd.Function):
         @staticmethod

@@ -49,9 +49,10 @@ class Cut(NamedTuple):
 class TensorDraft:
     """A tensor, up to the write that gives it another node. A constant has no `node`.
 
-    `owner` is the module whose parameter or buffer it is, with its name there. `path` is
-    the same as the user's variables spell it. `cut` is how its value came out of the graph, and
-    `exits` how it was itself taken out, or frozen. A leaf may have been `made_at` a known line.
+    `owner` is the module whose parameter or buffer it is, with its name there, and a tied one has
+    `other_owners`. `path` is its owner and name as the user's variables spell them. `cut` is how
+    its value came out of the graph, and `exits` how it was itself taken out, or frozen. A leaf may
+    have been `made_at` a known line.
     """
 
     layout: Layout = _UNKNOWN
@@ -61,6 +62,7 @@ class TensorDraft:
     name: str | None = None
     path: str | None = None
     owner: tuple[ModuleDraft, str] | None = None
+    other_owners: tuple[tuple[ModuleDraft, str], ...] = ()
     cut: Cut | None = None
     value: Reading | None = None
     grad: Reading | None = None

@@ -95,9 +95,9 @@ class _Freezer:
         if not ops:
             return {}
         parameters = {
-            at: [path]
+            at: self.paths.all_of_parameter(node.outputs[0])
             for at, node in enumerate(self.order)
-            if node.is_leaf and (path := self.paths.of_parameter(node.outputs[0]))
+            if node.is_leaf
         }
         edges = [edge for edge in self.edges if edge.consumer in ops]
         return infer_modules(ops, edges, parameters, {})

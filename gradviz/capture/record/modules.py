@@ -46,6 +46,11 @@ class Modules:
                 if self._tap.engine.is_parameter(tensor):
                     draft.is_frozen |= not tensor.requires_grad
                     self._tape.bystanders[draft] = None
+            elif outer in drafts and (drafts[outer], name) not in (
+                draft.owner,
+                *draft.other_owners,
+            ):
+                draft.other_owners += ((drafts[outer], name),)
         return drafts[""]
 
     def _add(self, module: Module, parent: ModuleDraft | None, name: str) -> ModuleDraft:
@@ -95,6 +100,11 @@ class Paths:
         if tensor.path is not None or tensor.owner is None:
             return tensor.path and unwrapped(tensor.path)
         return unwrapped(joined(self.of(tensor.owner[0]), tensor.owner[1]))
+
+    def all_of_parameter(self, tensor: TensorDraft) -> list[str]:
+        """A tied weight has several."""
+        others = (unwrapped(joined(self.of(owner), name)) for owner, name in tensor.other_owners)
+        return list(filter(None, [self.of_parameter(tensor), *others]))
 
     def name(self, tensor: TensorDraft | None) -> str | None:
         return None if tensor is None else self.of_parameter(tensor) or tensor.name
