@@ -57,10 +57,12 @@ export class Store {
    */
   async groupsAround(node) {
     const keys = [];
-    for (let key = ROOT_KEY; ; keys.push(key)) {
-      const page = await this.page(key);
-      key = page.boxes[boxHolding(page, node)]?.key ?? "";
+    let page = await this.page(ROOT_KEY);
+    while (true) {
+      const key = page.boxes[boxHolding(page, node)]?.key;
       if (!key) return keys;
+      keys.push(key);
+      page = await this.page(key);
     }
   }
 

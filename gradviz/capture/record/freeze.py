@@ -162,11 +162,11 @@ class _Freezer:
     def _saved(self, saved: SavedDraft) -> Saved:
         size = saved.nbytes, saved.charged, saved.storage
         shape, dtype, _ = saved.layout
-        name, value = self.paths.name(saved.tensor), _summary(saved.value)
+        name, value = self.paths.name(saved.tensor), summary_of(saved.value)
         return builders.saved(saved.slot, saved.state, *size, shape, dtype, name, value, saved.note)
 
     def _constant(self, constant: ConstantDraft) -> Constant:
-        known = self.paths.name(constant.tensor), constant.layout.shape, _summary(constant.value)
+        known = self.paths.name(constant.tensor), constant.layout.shape, summary_of(constant.value)
         if (cut := constant.cut) is None:
             return Constant(*known, argument=constant.argument)
         cut_from = self.ids.get(cut.tensor.node)
@@ -190,8 +190,8 @@ class _Freezer:
             _summaries(step.received),
             _summaries(step.sent),
             step.freed,
-            _summary(step.grad_before),
-            _summary(step.grad_after),
+            summary_of(step.grad_before),
+            summary_of(step.grad_after),
             tuple(map(_hook_call, step.hooks)) if step.hooks else (),
             self.evidence.operands(step.operands) if step.operands else (),
         )
@@ -200,7 +200,7 @@ class _Freezer:
 def _output(tensor: TensorDraft, name: str | None) -> Output:
     if name is None and tensor.value is None and tensor.grad is None:
         return _bare_output(tensor.layout)
-    return builders.output(*tensor.layout, name, _summary(tensor.value), _summary(tensor.grad))
+    return builders.output(*tensor.layout, name, summary_of(tensor.value), summary_of(tensor.grad))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -221,11 +221,7 @@ def _as_answer(difference: bool | Reading | None) -> bool | None:
     return None if flag is None else bool(flag)
 
 
-def _summary(reading: Reading | None) -> Summary | None:
-    return reading.wait() if isinstance(reading, Pending) else reading
-
-
 def _summaries(readings: Gradients) -> tuple[Summary | None, ...]:
     if Pending in map(type, readings):
-        return tuple(map(_summary, readings))
+        return tuple(map(summary_of, readings))
     return readings  # type: ignore[return-value]

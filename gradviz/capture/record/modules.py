@@ -41,16 +41,16 @@ class Modules:
             if draft.node is not None and not draft.node.is_leaf:
                 continue  # `functional_call` has put a computed tensor in a parameter's place
             self._tape.account.exempt(self._tap.engine, tensor)
-            if outer in drafts and draft.owner is None:
-                draft.owner = drafts[outer], name
+            if outer not in drafts:
+                continue
+            owner = drafts[outer], name
+            if draft.owner is None:
+                draft.owner = owner
                 if self._tap.engine.is_parameter(tensor):
                     draft.is_frozen |= not tensor.requires_grad
                     self._tape.bystanders[draft] = None
-            elif outer in drafts and (drafts[outer], name) not in (
-                draft.owner,
-                *draft.other_owners,
-            ):
-                draft.other_owners += ((drafts[outer], name),)
+            elif owner not in (draft.owner, *draft.other_owners):
+                draft.other_owners += (owner,)
         return drafts[""]
 
     def _add(self, module: Module, parent: ModuleDraft | None, name: str) -> ModuleDraft:
@@ -99,15 +99,18 @@ class Paths:
     def of_parameter(self, tensor: TensorDraft) -> str | None:
         if tensor.path is not None or tensor.owner is None:
             return tensor.path and unwrapped(tensor.path)
-        return unwrapped(joined(self.of(tensor.owner[0]), tensor.owner[1]))
+        return self._of_member(*tensor.owner)
 
     def all_of_parameter(self, tensor: TensorDraft) -> list[str]:
         """A tied weight has several."""
-        others = (unwrapped(joined(self.of(owner), name)) for owner, name in tensor.other_owners)
+        others = (self._of_member(*owner) for owner in tensor.other_owners)
         return list(filter(None, [self.of_parameter(tensor), *others]))
 
     def name(self, tensor: TensorDraft | None) -> str | None:
         return None if tensor is None else self.of_parameter(tensor) or tensor.name
+
+    def _of_member(self, module: ModuleDraft, name: str) -> str:
+        return unwrapped(joined(self.of(module), name))
 
 
 def unwrapped(path: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ...graph import Shape, Summary
 from .. import builders
@@ -32,9 +32,10 @@ class Pending:
 
 
 Reading = Summary | Pending
+Ready = TypeVar("Ready", bound=Summary | None)
 
 
-def summary_of(reading: Reading) -> Summary:
+def summary_of(reading: Pending | Ready) -> Summary | Ready:
     """Unless its tensor was on the host, this waits for the device."""
     return reading.wait() if isinstance(reading, Pending) else reading
 
