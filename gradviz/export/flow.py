@@ -46,7 +46,7 @@ def headline(flow: Flow) -> str:
 def remarks(flow: Flow) -> Iterator[str]:
     """What a reader could otherwise take to have been seen or checked."""
     yield from flow.notes
-    if not flow.steps:
+    if not flow.steps and not flow.notes:
         yield f"No {flow.unit} of this model has run inside the block, so nothing was checked."
     if flow.nonfinite_from is None and flow.tracks and flow.tracks[0].skipped[-3:] == (True,) * 3:
         yield "The scaler is still skipping steps. It is a fault if that lasts to a scale of 1."

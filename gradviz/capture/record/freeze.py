@@ -35,7 +35,7 @@ from .drafts import (
 from .evidence import Evidence, count_units
 from .modules import Paths, unwrapped
 from .order import forward_order
-from .tape import Tape
+from .tape import FAILURE_NOTE, Tape
 from .values import Pending, Reading, summary_of
 
 _NOTHING = (
@@ -69,6 +69,8 @@ class _Freezer:
         nodes = tuple(self._node(at, node, inferred.get(at)) for at, node in enumerate(self.order))
         passes = tuple(map(self._pass, self.tape.passes))
         notes = (*self.tape.notes(), *unsized_notes(nodes))
+        if not (nodes or passes or any(note.startswith(FAILURE_NOTE) for note in notes)):
+            notes += (_NOTHING,)
         return Graph(
             nodes,
             self.edges,
@@ -78,7 +80,7 @@ class _Freezer:
             self.tape.account.peak,
             passes,
             memory=tuple(self._memory()),
-            notes=notes if nodes or passes else (*notes, _NOTHING),
+            notes=notes,
             recorded=True,
             writes=tuple(self.evidence.writes()),
             absentees=tuple(self.evidence.absentees()),

@@ -16,7 +16,7 @@ from .closing import take_last_look, variables_of
 from .freeze import freeze
 from .ranks import notice_ending
 from .recorder import Recorder
-from .tap import engines_imported, taps_to_install
+from .tap import engines_imported, engines_to_tap, tap_of
 from .tape import Tape
 from .threads import threads_followed
 
@@ -76,8 +76,8 @@ class Session:
     def __init__(self, frame: FrameType, model: Module | None) -> None:
         self._frame, self._tape = frame, Tape()
         sites = CallSites(frame.f_code.co_filename)
-        self._taps = taps_to_install()
-        self._recorders = [Recorder(tap, self._tape, sites) for tap in self._taps.values()]
+        self._engines = engines_to_tap()
+        self._recorders: list[Recorder] = []
         if not _only_one.acquire(blocking=False):
             raise RuntimeError(
                 "gradviz is already recording, and recordings cannot nest or overlap. Remove the "
@@ -87,10 +87,16 @@ class Session:
             undo.callback(_only_one.release)
             undo.enter_context(collector_slowed())
             undo.enter_context(threads_followed(self._recorders))
-            for recorder in self._recorders:
-                if recorder.engine.is_module(model):
-                    recorder.safely(recorder.modules.draft, model)
-                undo.enter_context(recorder.tap.installed(recorder))
+            for name in self._engines:
+                try:
+                    recorder = Recorder(tap_of(name), self._tape, sites)
+                    if recorder.engine.is_module(model):
+                        recorder.safely(recorder.modules.draft, model)
+                    undo.enter_context(recorder.tap.installed(recorder))
+                except Exception as failure:  # the block still runs, with this engine unrecorded
+                    self._tape.note_failure(failure)
+                else:
+                    self._recorders.append(recorder)
             self._undo = undo.pop_all()
 
     def finish(
@@ -120,7 +126,7 @@ class Session:
             if all(each.error != described for each in self._tape.passes):
                 self._tape.note(f"The block ended with {described}")
         for name in engines_imported():
-            if name not in self._taps:
+            if name not in self._engines:
                 self._tape.note(
                     f"{name} was first imported inside the block, too late to be recorded. "
                     "Import it before."

@@ -93,10 +93,14 @@ class Tap(Protocol):
         """
 
 
-def taps_to_install() -> dict[str, Tap]:
-    """Those of the engines imported. If there are none, the block itself must import one."""
-    names = engines_imported() or [name for name in _TAPS if importlib.util.find_spec(name)]
-    return {name: importlib.import_module(f".{_TAPS[name]}", __package__).TAP for name in names}
+def engines_to_tap() -> list[str]:
+    """Those imported. If there are none, the block itself must import one."""
+    return engines_imported() or [name for name in _TAPS if importlib.util.find_spec(name)]
+
+
+def tap_of(engine: str) -> Tap:
+    tap: Tap = importlib.import_module(f".{_TAPS[engine]}", __package__).TAP
+    return tap
 
 
 def engines_imported() -> list[str]:

@@ -1,5 +1,10 @@
-"""The points at which torch's calls can be overheard, and who else is listening there."""
+"""The points at which torch's calls can be overheard, and who else is listening there.
 
+The user's own calls pass through these functions, where no error could be contained. So importing
+this module fails if torch lacks any of what they need.
+"""
+
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -10,6 +15,28 @@ from torch.overrides import TorchFunctionMode
 from ..patching import intercepted, patched
 
 T = TypeVar("T")
+NEEDED = (
+    "_C._autograd._get_sequence_nr",
+    "_C._current_graph_task_id",
+    "_C._functorch.peek_interpreter_stack",
+    "_C._get_function_stack_at",
+    "_C._is_tracing",
+    "_C._len_torch_function_stack",
+    "_C._pop_torch_function_stack",
+    "_C._push_on_torch_function_stack",
+    "_guards._TLS",
+    "nn.Module._call_impl",
+)
+
+for _path in NEEDED:
+    try:
+        operator.attrgetter(_path)(torch)
+    except AttributeError:
+        raise ImportError(
+            f"torch {torch.__version__} has no torch.{_path}, so what it runs is unknown. Take a "
+            "snapshot instead, or use a torch from 2.10 to 2.14."
+        ) from None
+
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 

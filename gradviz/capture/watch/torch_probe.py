@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from ...graph.rank import Reduction
 from ..patching import intercepted
 from ..torch_adapter import ENGINE
-from ..torch_private.calls import hide_from_compiler, intercept_backward, is_inside_backward
 from ..torch_private.parallel import is_sharded, local_part
 from ..torch_private.scaler import current_scale, overflow_flags
 from ..torch_private.tensors import version_of
@@ -41,15 +40,6 @@ class TorchProbe(TorchMeter):
 
     @contextlib.contextmanager
     def attached(self, listener: Listener) -> Iterator[None]:
-        def backward(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-            __tracebackhide__ = True
-            if is_inside_backward() or not options.get("accumulate_grad"):
-                return original(*args, **options)
-            token = listener.backward_begins()
-            result = original(*args, **options)
-            listener.backward_ended(token)
-            return result
-
         def before_step(_: Any, args: Any, kwargs: Any) -> Any:
             self._has_stepped = True
             return begin_update(listener, args, kwargs)
@@ -72,8 +62,7 @@ class TorchProbe(TorchMeter):
 
         with contextlib.ExitStack() as undo:
             if self._optimizer is None:
-                hide_from_compiler(backward, with_callees=True)
-                undo.enter_context(intercept_backward(backward))
+                undo.enter_context(_backward_announced(listener))
             else:
                 uncompiled: Callable[..., Any] = torch.compiler.disable
                 undo.enter_context(self._optimizer.register_step_pre_hook(uncompiled(before_step)))
@@ -127,6 +116,22 @@ class TorchProbe(TorchMeter):
                 found: DistributedDataParallel = thing
                 return found
         return None
+
+
+def _backward_announced(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    from ..torch_private import calls  # which may fail, and an optimizer's hooks do without it
+
+    def backward(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        if calls.is_inside_backward() or not options.get("accumulate_grad"):
+            return original(*args, **options)
+        token = listener.backward_begins()
+        result = original(*args, **options)
+        listener.backward_ended(token)
+        return result
+
+    calls.hide_from_compiler(backward, with_callees=True)
+    return calls.intercept_backward(backward)
 
 
 PROBE: Callable[..., Probe] = TorchProbe

@@ -53,8 +53,14 @@ class Watcher:
         self._rank: Rank | None = None
         self._failure: str | None = None
 
-    def attached(self) -> contextlib.AbstractContextManager[object]:
-        return self._probe.attached(self)
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            try:
+                undo.enter_context(self._probe.attached(self))
+            except Exception as error:
+                self._give_up(error)
+            yield
 
     def flow(self) -> Flow:
         """All that was seen so far, without findings."""
@@ -123,10 +129,13 @@ class Watcher:
             with self._lock, self._probe.engine.looking(), np.errstate(all="ignore"):
                 yield
         except Exception as error:
-            self._unread.clear()
-            self._failure = self._failure or (
-                f"{FAILURE_NOTE} at step {self._steps:,}: {describe_error(error)}"
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._unread.clear()
+        self._failure = self._failure or (
+            f"{FAILURE_NOTE} at step {self._steps:,}: {describe_error(error)}"
+        )
 
     def _stamps(self) -> Stamps:
         """Each gradient itself is held, so that no new one can take its id."""
